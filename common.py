@@ -1,0 +1,856 @@
+"""What is the same in every trainer and teaches nothing about a method.
+
+In order: flags, ranks, the plan of a step, reading files, the data cache, models, checkpoints, the log.
+"""
+
+import argparse
+import ast
+import fcntl
+import functools
+import gzip
+import hashlib
+import importlib.util
+import itertools
+import json
+import math
+import os
+import re
+import resource
+import shutil
+import signal
+import sys
+import sysconfig
+import time
+import uuid
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from tqdm import tqdm
+from transformers.hf_argparser import HfArg, HfArgumentParser
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+FORMAT = 1  # of run.json, checkpoints, caches and exports
+MAX_LINE = 16_000_000  # characters in one line or row
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+
+T = TypeVar("T")
+
+# ---------------------------------------------------------------- Messages
+
+
+def say(message: str) -> None:
+    if int(os.environ.get("RANK", 0)) == 0:
+        tqdm.write(message)
+        sys.stdout.flush()
+
+
+def fail(message: str) -> NoReturn:
+    """Leave with one line and status 2."""
+    if int(os.environ.get("LOCAL_RANK", 0)):
+        # The node's first rank usually has the same complaint, and the launcher ends this one before it repeats it.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(10)
+    print("error:", " ".join(message.splitlines()), file=sys.stderr, flush=True)
+    sys.exit(2)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        fail(message)
+
+
+# ---------------------------------------------------------------- Flags
+
+
+def flag(default: Any, help: str, *aliases: str) -> Any:
+    if isinstance(default, list):
+        return HfArg(default_factory=default.copy, help=help, aliases=list(aliases))
+    return HfArg(default=default, help=help, aliases=list(aliases))
+
+
+@dataclass
+class Flags:
+    """The flags of every trainer. Each trainer's Config adds its own, and restates those whose default differs."""
+
+    model_name_or_path: str = flag("", "Hugging Face model name or folder")
+    from_scratch: bool = flag(False, "take the model's shape, and not its weights")
+    config_overrides: str = flag("", "changes to the model's config, such as n_layer=4,n_embd=256")
+    train_data: list[str] = flag([], "files or folders; with none, a built-in sample")
+    valid_data: list[str] = flag([], "files or folders to evaluate on")
+    encoding: str = flag("utf-8", "encoding of the data files")
+    cache_dir: str = flag("~/.cache/reference-trainers", "where prepared data is kept")
+    output_dir: str = flag("out", "where the run's files go")
+    resume: bool = flag(False, "continue from the newest checkpoint, if there is one")
+    seed: int = flag(42, "decides initial weights, sample order and all noise")
+    max_steps: int | None = flag(None, "length of the run; 0 only evaluates")
+    global_batch_size: int = flag(0, "examples in a step, over all ranks")
+    lr: float = flag(1e-4, "peak learning rate")
+    warmup: float = flag(0.1, "a fraction of the run below 1, a number of steps from 1 up")
+    weight_decay: float = flag(0.01, "decay of matrices; biases and norms have none")
+    max_grad_norm: float = flag(1.0, "clip the gradient to this norm; 0 does not clip")
+    dropout: float | None = flag(None, "dropout rate; by default the model's own")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto is bf16 where the hardware has it")
+    compile: bool = flag(False, "torch.compile the model's blocks")
+    gradient_checkpointing: bool = flag(False, "recompute activations to save memory")
+    log_steps: int = flag(10, "steps between training rows")
+    eval_steps: int = flag(1000, "steps between evaluations; 0 is only at the start and the end")
+    save_steps: int = flag(1000, "steps between checkpoints; 0 is only at the end")
+    keep_checkpoints: int = flag(3, "checkpoints to keep; 0 keeps all")
+    report_to: list[str] = field(
+        default_factory=list, metadata={"choices": ["wandb", "tensorboard"], "help": "trackers that get the metrics"}
+    )
+    given: tuple[str, ...] = field(default=(), init=False)  # the flags that stood on the command line
+
+    def __post_init__(self) -> None:
+        self.at_least(0, "seed max_steps lr warmup weight_decay max_grad_norm dropout")
+        self.at_least(0, "log_steps eval_steps save_steps keep_checkpoints")
+        require((self.dropout or 0) < 1, "--dropout must be below 1")
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            fail(f"--encoding {self.encoding} is unknown; try utf-8, utf-16, gb18030 or cp1252")
+
+    def at_least(self, low: float, names: str) -> None:
+        for name in names.split():
+            value = getattr(self, name)
+            require(value is None or low <= value < math.inf, f"--{name} must be at least {low}, not {value}")
+
+
+C = TypeVar("C", bound=Flags)
+
+
+class Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        fail(f"{message} (--help lists the flags)")
+
+
+def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | None = None) -> C:
+    class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter): ...
+
+    parser = Parser(config, description=description, formatter_class=Help, allow_abbrev=False)  # type: ignore[arg-type]
+    unset = argparse.Namespace(**{f.name: None for f in fields(config)})  # argparse leaves these as they are
+    given = {name: value for name, value in vars(parser.parse_args(argv, unset)).items() if value is not None}
+    cfg = config(**given)
+    cfg.given = tuple(given)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return cfg
+
+
+# ---------------------------------------------------------------- Ranks
+
+
+class World(NamedTuple):
+    rank: int
+    size: int
+    device: torch.device
+    dtype: torch.dtype  # of matrix products; weights are always fp32
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if hasattr(torch.cpu, "get_capabilities"):
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.cpu._is_avx512_bf16_supported()  # older torch
+
+
+def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "fp16" and device.type == "cpu":
+        say("notice: fp16 is very slow on a CPU; using --precision auto")
+        precision = "auto"
+    if precision == "auto":
+        precision = "bf16" if has_bf16(device) else "fp32"
+    if precision == "bf16" and not has_bf16(device):
+        say("notice: this hardware has no bf16 arithmetic; --precision fp32 would be several times faster")
+    return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+
+def join_ranks(cfg: Flags, tf32: bool = True) -> World:
+    """Start the process group. A lone process gets a group of one, so that no trainer needs a second path."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        require(device.index < torch.cuda.device_count(), "this node has more ranks than GPUs; start fewer")
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    if "RANK" in os.environ:
+        store, rank, size = next(dist.rendezvous("env://"))
+        # torchrun keeps one store over restarts, and the addresses of the dead ranks are still in it.
+        store = dist.PrefixStore(f"restart{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    else:
+        require(os.environ.get("WORLD_SIZE", "1") == "1", "WORLD_SIZE is set and RANK is not; launch with torchrun")
+        store, rank, size = dist.HashStore(), 0, 1
+    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=device_id)
+    return World(rank, size, device, pick_dtype(cfg.precision, device))
+
+
+def to_device(array: Any, device: torch.device) -> Tensor:
+    """A copy that the host does not wait for."""
+    tensor = torch.as_tensor(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class StopFlag:
+    """Raised by SIGTERM or SIGUSR1. Trainers add it to the step's all-reduce, so that all ranks stop at one step."""
+
+    def __init__(self) -> None:
+        self.raised = False
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda *_: setattr(self, "raised", True))
+
+
+def require_finite(step: int, grad_norm: float, scaler: torch.amp.GradScaler) -> None:
+    """With loss scaling an overflow is routine, and the scaler skips the step; a scale that has collapsed is not."""
+    if not math.isfinite(grad_norm) and not (scaler.is_enabled() and scaler.get_scale() > 2**-10):
+        fail(f"the gradient of step {step} is not finite; stopped before the update. Lower --lr, then --resume")
+
+
+# ---------------------------------------------------------------- A step, from the seed and its number
+
+
+def seed_step(seed: int, step: int, rank: int) -> None:
+    """Dropout is seeded anew in each step, so checkpoints need no generator state."""
+    torch.manual_seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1, np.uint64)[0]))
+
+
+@functools.lru_cache(maxsize=2)
+def epoch_order(seed: int, epoch: int, examples: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(examples)
+
+
+def global_batch(seed: int, step: int, batch_size: int, examples: int) -> list[tuple[int, int]]:
+    """The (epoch, example) pairs of a step: the next slice of an endless row of shuffled epochs."""
+    places = (divmod(place, examples) for place in range((step - 1) * batch_size, step * batch_size))
+    return [(epoch, int(epoch_order(seed, epoch, examples)[index])) for epoch, index in places]
+
+
+def learning_rate(step: int, steps: int, warmup: float, peak: float, floor: float) -> float:
+    """Linear warm-up, already above zero at step 1; then a cosine that reaches `floor` at the last step."""
+    warmup = round(warmup * steps if warmup < 1 else warmup)
+    if step <= warmup:
+        return peak * step / warmup
+    return floor + (peak - floor) * (1 + math.cos(math.pi * (step - warmup - 1) / max(1, steps - warmup - 1))) / 2
+
+
+def due(step: int, every: int, steps: int) -> bool:
+    return step == steps or (every > 0 and step % every == 0)
+
+
+# ---------------------------------------------------------------- Reading files
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def holds_rows(path: Path) -> bool:
+    return path.is_dir() or suffix(path) in ROW_SUFFIXES
+
+
+def data_files(paths: Iterable[str], flag_name: str, suffixes: Sequence[str] = (".txt",)) -> list[Path]:
+    """Expand folders into their files of known suffix. A `save_to_disk` folder counts as one file."""
+    files = []
+    for path in (Path(name).expanduser() for name in paths):
+        require(path.exists(), f"{flag_name}: {path} does not exist")
+        if (path / "dataset_dict.json").exists():
+            require(flag_name == "--train_data" and (path / "train").is_dir(), f"{flag_name}: name one split of {path}")
+            path /= "train"
+            say(f"notice: reading the split {path}")
+        if not path.is_dir() or (path / "state.json").exists():
+            require(path.is_dir() or path.is_file(), f"{flag_name}: {path} is a pipe or a device; save it to a file")
+            files.append(path)
+            continue
+        known, inside = (*suffixes, *ROW_SUFFIXES), sorted(path.iterdir())
+        usable = [file for file in inside if file.is_file() and suffix(file) in known and file.name[0] != "."]
+        require(usable, f"{flag_name}: {path} holds no file that ends in {', '.join(known)}")
+        if skipped := sorted(file.name for file in set(inside) - set(usable)):
+            say(f"notice: skipped {len(skipped)} in {path}: {', '.join(map(repr, skipped[:10]))}")
+        files += usable
+    return files
+
+
+def open_text(path: Path, encoding: str) -> Any:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, "rt", encoding=encoding, errors="surrogateescape")  # so that the bad line can be named
+
+
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def read_lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[tuple[str, str]]:
+    """Yield ("file:number", line), with the line's end as \\n and no byte order mark."""
+    wrong_encoding, empty = f"is not {encoding} text; name its encoding with --encoding", True
+    try:
+        with open_text(path, encoding) as file:
+            for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+                where, line = f"{path}:{number}", line.removeprefix("\ufeff")
+                require(not NOT_TEXT.search(line), f"{where}: {wrong_encoding}")
+                require(len(line) < limit, f"{where}: the line is over the limit of {limit:,} characters; split it")
+                empty = empty and not line.strip()
+                yield where, line
+    except UnicodeError:
+        fail(f"{path}: {wrong_encoding}")
+    except (OSError, EOFError, zlib.error) as error:
+        fail(f"{path}: cannot be read: {error}")
+    require(not empty, f"{path}:1: the file is empty; fill it or leave it out")
+
+
+def json_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+    """JSON Lines, streamed; or one JSON array, loaded whole, whose single line may be of any length."""
+    lines = read_lines(path, encoding, 2**40 if suffix(path) == ".json" else MAX_LINE)
+    for count, (where, line) in enumerate(pair for pair in lines if pair[1].strip()):
+        try:
+            if count == 0 and line.lstrip().startswith("["):
+                rows = json.loads(line + "".join(rest for _, rest in lines))
+                require(rows, f"{where}: the array is empty")
+                yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))
+            else:
+                yield where, json.loads(line.rstrip())
+        except json.JSONDecodeError as error:
+            number = int(where.rpartition(":")[2]) + error.lineno - 1
+            fail(f"{path}:{number}: invalid JSON ({error.msg}); expected one object a line, or one array of objects")
+
+
+def arrow_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    require(importlib.util.find_spec("datasets"), f"{path}: reading it needs `pip install datasets`")
+    import datasets
+    import pyarrow.parquet
+
+    try:
+        if path.is_dir():
+            rows = datasets.load_from_disk(str(path))
+        else:
+            rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
+        yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))
+    except (OSError, ValueError, KeyError) as error:
+        fail(f"{path}: cannot be read: {error}")
+
+
+def read_rows(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield (place, row) from JSON Lines, a JSON array, Parquet or a `save_to_disk` folder. Keys are lower case."""
+    for where, row in arrow_rows(path) if path.is_dir() or suffix(path) == ".parquet" else json_rows(path, encoding):
+        require(isinstance(row, dict), f"{where}: a row must be an object with named fields")
+        yield where, {key.strip().lower(): value for key, value in row.items()}
+
+
+def text_field(where: str, row: dict[str, Any], name: str = "text") -> str:
+    text = row.get(name)
+    if not isinstance(text, str):
+        fail(f"{where}: needs a field {name!r} that holds text; its fields are {list(row)[:10]}")
+    require(len(text) < MAX_LINE, f"{where}: {name!r} is over the limit of {MAX_LINE:,} characters; split it")
+    require(not NOT_TEXT.search(text.replace("\0", "")), f"{where}: {name!r} holds half a surrogate pair; remove it")
+    return text
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    return iter(lambda: list(itertools.islice(iterator, size)), [])
+
+
+# ---------------------------------------------------------------- The data cache
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def remove(folder: Path) -> None:
+    """Rename first, so that a folder under its real name is always whole."""
+    doomed = folder.with_name(f".{folder.name}.old")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if folder.exists():
+        shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+
+
+@contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `folder` once all of it is on disk."""
+    scratch = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        for path in [*scratch.rglob("*"), scratch]:
+            sync(path)
+        remove(folder)
+        sync(scratch.rename(folder).parent)
+    except Exception as error:  # torch and safetensors each have their own exception for a full disk
+        fail(f"could not write {folder}: {error.__context__ or error}; free some space there and run again")
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def cache_entry(cfg: Flags, key: object) -> Iterator[Path]:
+    """Hold the lock of the cache folder for `key`: the first process to come builds it, and the others wait."""
+    name = hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:24]
+    folder = Path(cfg.cache_dir).expanduser() / name
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = folder.with_suffix(".lock").open("w")
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+    except OSError as error:
+        fail(f"--cache_dir {cfg.cache_dir}: {error.strerror}; choose a folder that can be written and locked")
+    with lock:
+        yield folder
+
+
+class Cache:
+    """Arrays of different lengths, end to end in one memory-mapped file.
+
+    `arrays` is a generator, and runs only if no cache exists for these files and this `key` (all else that decides
+    its output). What it counts in `counts` is stored too. `digest` names the content, wherever the files lay.
+    """
+
+    def __init__(
+        self,
+        cfg: Flags,
+        files: list[Path],
+        key: object,
+        dtype: Any,
+        arrays: Iterable[Any],
+        counts: Counter[str] | None = None,
+    ) -> None:
+        parts = [part for file in files for part in (sorted(file.iterdir()) if file.is_dir() else [file])]
+        stamps = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
+        with cache_entry(cfg, (stamps, cfg.encoding, key)) as folder:
+            if not folder.exists():
+                say(f"preparing {files[0]}" + (f" and {len(files) - 1} more" if files[1:] else ""))
+                with whole_folder(folder) as scratch:
+                    digest = self.write(scratch, (np.asarray(array, dtype) for array in arrays))
+                    about = {"format": FORMAT, "digest": digest, "counts": counts or {}}
+                    (scratch / "about.json").write_text(json.dumps(about))
+        try:
+            about = json.loads((folder / "about.json").read_text())
+            self.offsets = np.asarray(np.memmap(folder / "offsets", np.int64, "r"))
+            total = int(self.offsets[-1])
+            self.values = np.asarray(np.memmap(folder / "values", dtype, "r", shape=total) if total else [], dtype)
+        except (OSError, ValueError) as error:
+            fail(f"the cache {folder} is damaged ({error}); delete it")
+        self.digest: str = about["digest"]
+        self.counts: Counter[str] = Counter(about["counts"])
+
+    @staticmethod
+    def write(folder: Path, arrays: Iterable[np.ndarray]) -> str:
+        digest, end = hashlib.sha256(), 0
+        with (folder / "values").open("wb") as values, (folder / "offsets").open("wb") as offsets:
+            offsets.write(np.int64(0).tobytes())
+            for array in arrays:
+                end += len(array)
+                values.write(array.tobytes())
+                offsets.write(np.int64(end).tobytes())
+                digest.update(array.tobytes())
+        return digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.values[self.offsets[index] : self.offsets[index + 1]]
+
+
+def stdlib_definitions() -> Iterator[Any]:
+    """The syntax trees of the standard library's documented functions and classes."""
+    root = Path(sysconfig.get_path("stdlib"))
+    left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings", "pydoc_data"}
+    packages = (path for path in root.iterdir() if path.is_dir() and path.name not in left_out)
+    for path in sorted([*root.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))]):
+        if left_out.isdisjoint(path.relative_to(root).parts):
+            for node in ast.parse(path.read_bytes()).body:
+                for inner in [node, *node.body] if isinstance(node, ast.ClassDef) else [node]:
+                    if isinstance(inner, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(inner):
+                        yield inner
+
+
+def use_sample(cfg: Flags, name: str, rows: Iterable[dict[str, str]]) -> None:
+    """With no --train_data, point the data flags at `rows`, with one in twenty held out."""
+    if cfg.train_data:
+        return
+    say(f"notice: no --train_data; using the built-in sample ({name} from Python's standard library)")
+    with cache_entry(cfg, (name, sys.version, cfg.encoding)) as folder:
+        if not folder.exists():
+            lines = list(dict.fromkeys(json.dumps(row) + "\n" for row in rows))
+            with whole_folder(folder) as scratch:
+                (scratch / "valid.jsonl").write_text("".join(lines[::20]), cfg.encoding)
+                del lines[::20]
+                (scratch / "train.jsonl").write_text("".join(lines), cfg.encoding)
+    cfg.train_data = [str(folder / "train.jsonl")]
+    cfg.valid_data = cfg.valid_data or [str(folder / "valid.jsonl")]
+
+
+# ---------------------------------------------------------------- Models
+
+
+@contextmanager
+def loading(cfg: Flags) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub, the config and the weights each fail in their own way
+        overrides = f" with --config_overrides {cfg.config_overrides}" if cfg.config_overrides else ""
+        fail(f"--model_name_or_path {cfg.model_name_or_path}{overrides} does not load: {str(error)[:400]}")
+
+
+def load_config(cfg: Flags) -> Any:
+    """The model's config, with --config_overrides and --dropout applied."""
+    with loading(cfg):
+        stock = transformers.AutoConfig.from_pretrained(cfg.model_name_or_path)
+        settings, _ = stock.get_config_dict(cfg.model_name_or_path)
+        for name, _, value in (item.strip().partition("=") for item in cfg.config_overrides.split(",") if item):
+            require(
+                value and hasattr(stock, name), f"--config_overrides: {name!r} is not a setting=value of this model"
+            )
+            settings[name] = value
+            with suppress(ValueError):
+                settings[name] = json.loads(value.lower())
+        config = type(stock).from_dict(settings)
+    for name, value in config.to_dict().items():
+        if cfg.dropout is not None and re.search("dropout|pdrop", name) and type(value) in (int, float):
+            setattr(config, name, cfg.dropout)
+    return config
+
+
+def load_tokenizer(cfg: Flags, config: Any) -> Any:
+    with loading(cfg):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model_name_or_path)
+    # For a folder with no tokenizer files, transformers makes up a tokenizer of special tokens alone.
+    require(len(tokenizer) > len(tokenizer.all_special_ids) + 1, f"{cfg.model_name_or_path} holds no tokenizer")
+    require(len(tokenizer) <= config.vocab_size, f"the tokenizer's {len(tokenizer)} ids exceed the model's vocab_size")
+    return tokenizer
+
+
+def tokenizer_key(tokenizer: Any) -> str:
+    return tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(sorted(tokenizer.get_vocab().items()))
+
+
+def load_model(cfg: Flags, auto_class: Any, config: Any) -> Any:
+    """An fp32 model, the same on every rank, whatever precision its files hold."""
+    torch.manual_seed(cfg.seed)
+    with loading(cfg):
+        if cfg.from_scratch:
+            model = auto_class.from_config(config, dtype=torch.float32)
+        else:
+            model, report = auto_class.from_pretrained(
+                cfg.model_name_or_path, config=config, dtype=torch.float32, output_loading_info=True
+            )
+            if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+                say(f"notice: {len(missing)} weights are not in the model's files and start at random: {missing[:3]}")
+        if cfg.gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model.train()
+
+
+def compile_blocks(model: nn.Module, dynamic: bool | None = None) -> None:
+    """Compile in place, block by block: equal blocks share one graph, and the weights keep their names."""
+    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for block in blocks or [model]:
+        block.compile(dynamic=dynamic)
+
+
+def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[dict[str, Any]]:
+    trained = [p for p in parameters if p.requires_grad]
+    return [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+
+
+# ---------------------------------------------------------------- Checkpoints
+
+
+def gathered(state: Any) -> Any:
+    """A nest of dicts and lists with every sharded tensor made whole on rank 0. All ranks must call it."""
+    if isinstance(state, DTensor):
+        whole = state.full_tensor()
+        return whole.cpu() if dist.get_rank() == 0 else None
+    if isinstance(state, dict):
+        return {key: gathered(value) for key, value in state.items()}
+    return [gathered(value) for value in state] if isinstance(state, list) else state
+
+
+def placed_like(saved: Any, parameter: Tensor) -> Any:
+    """This rank's part of a saved tensor, sharded as `parameter` is, and no longer tied to the file."""
+    if isinstance(parameter, DTensor) and saved.shape == parameter.shape:
+        saved = distribute_tensor(saved, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return saved.clone() if isinstance(saved, Tensor) else saved
+
+
+def intact(checkpoint: Path) -> bool:
+    """torch.save writes a zip file with checksums, which torch.load does not look at."""
+    try:
+        with zipfile.ZipFile(checkpoint / "state.pt") as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, FileNotFoundError, EOFError, ValueError, NotImplementedError):
+        return False
+
+
+class Checkpoints:
+    """Owns --output_dir for this job. `step` is the step to go on from, and `progress` is saved with the weights.
+
+    `fixed` holds what a resumed run may not change, by flag name, beside the model and the seed.
+    """
+
+    def __init__(self, cfg: Flags, world: World, **fixed: Any) -> None:
+        self.cfg, self.rank, self.folder = cfg, world.rank, Path(cfg.output_dir)
+        self.fixed = {name: getattr(cfg, name) for name in ("from_scratch", "config_overrides", "seed")}
+        self.fixed |= {"model_name_or_path": os.path.normpath(cfg.model_name_or_path), **fixed}
+        steps = [self.claim() if self.rank == 0 else 0]
+        dist.broadcast_object_list(steps)
+        self.step = steps[0]
+        self.progress: dict[str, Any] = self.read()["progress"] if self.step else {}
+
+    def path(self, step: int) -> Path:
+        return self.folder / "checkpoints" / f"step_{step:06d}"
+
+    def saved_steps(self) -> list[int]:
+        names = (re.fullmatch(r"step_(\d{6,})", path.name) for path in self.folder.glob("checkpoints/*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def claim(self) -> int:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.lock = (self.folder / ".lock").open("w")  # held until the process ends, however it ends
+        except OSError as error:
+            fail(f"--output_dir {self.folder}: {error.strerror}; choose a folder that can be written")
+        try:
+            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            fail(f"--output_dir {self.folder} is in use by a running job; end that job or choose another folder")
+        except OSError as error:
+            say(f"notice: --output_dir cannot be locked ({error.strerror}); do not give it to a second job")
+        steps = self.saved_steps()
+        fresh = not steps and not (self.folder / "final").exists()
+        require(fresh or self.cfg.resume, f"--output_dir {self.folder} holds a run; add --resume or choose another")
+        self.step = next((step for step in reversed(steps) if intact(self.path(step))), 0)
+        require(self.step or not steps, f"every checkpoint in {self.folder} is damaged; restore one or start anew")
+        for name, was in self.read()["fixed"].items() if self.step else ():
+            now = self.fixed.get(name)
+            require(was == now, f"--resume: --{name} has changed ({was!r}, now {now!r}); undo that or start anew")
+        for step in (step for step in steps if step > self.step):
+            say(f"notice: {self.path(step)} is damaged; going back to step {self.step}")
+            remove(aside := self.path(step).with_suffix(".damaged"))
+            self.path(step).rename(aside)
+        for leftover in [*self.folder.glob("*/.step_*"), *self.folder.glob("*/.epoch_*")]:  # of a killed save
+            shutil.rmtree(leftover, ignore_errors=True)
+        (self.folder / "STOPPED").unlink(missing_ok=True)
+        return self.step
+
+    def read(self) -> dict[str, Any]:
+        path = self.path(self.step) / "state.pt"
+        require(path.exists(), f"rank {self.rank} cannot see {path}; --output_dir must be on a shared file system")
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        require(state["format"] <= FORMAT, f"{path} was written by a newer release; upgrade to resume it")
+        return state
+
+    def attach(self, model: nn.Module, optimizers: Sequence[Any], scaler: torch.amp.GradScaler) -> None:
+        """Name what is to be saved, and fill it from the checkpoint if there is one. Flags still set the rates."""
+        self.model, self.optimizers, self.scaler = model, optimizers, scaler
+        if not self.step:
+            return
+        state, weights = self.read(), model.state_dict()
+        same = {name: w.shape for name, w in weights.items()} == {name: w.shape for name, w in state["model"].items()}
+        require(same, "--resume: --model_name_or_path has changed its shape; undo that or start anew")
+        for name, weight in weights.items():
+            weight.copy_(placed_like(state["model"][name], weight))
+        for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            mine = {i: {key: placed_like(value, parameters[i]) for key, value in saved[i].items()} for i in saved}
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": mine})
+        if state["scaler"]:
+            scaler.load_state_dict(state["scaler"])
+        say(f"resumed from {self.path(self.step)}")
+
+    def save(self, step: int, stopping: bool = False) -> None:
+        state = {
+            "format": FORMAT,
+            "fixed": self.fixed,
+            "progress": self.progress,
+            "model": gathered(self.model.state_dict()),
+            "optimizers": gathered([optimizer.state_dict()["state"] for optimizer in self.optimizers]),
+            "scaler": self.scaler.state_dict(),
+        }
+        if self.rank == 0:
+            with whole_folder(self.path(step)) as scratch, (scratch / "state.pt").open("wb") as file:
+                torch.save(state, file)
+            if stopping:  # job scripts requeue by this marker, since torchrun's exit status tells them nothing
+                (self.folder / "STOPPED").write_text(f"{step}\n")
+                say(f"stopped by a signal; saved {self.path(step)}. Continue with --resume")
+            for old in self.saved_steps()[: -self.cfg.keep_checkpoints]:
+                remove(self.path(old))
+        dist.barrier()
+
+    def improved(self, score: float) -> bool:
+        """Whether `score` is the lowest of the run so far."""
+        better = score < self.progress.get("best", math.inf)
+        if better:
+            self.progress["best"] = score
+        return better
+
+
+# ---------------------------------------------------------------- The log
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def describe(values: dict[str, Any]) -> str:
+    def short(value: Any) -> str:
+        return format(value, ".0f" if abs(value) > 999 else ".4g") if isinstance(value, float) else repr(value)
+
+    return "  ".join(f"{name} {short(value)}" for name, value in values.items())
+
+
+class Log:
+    """run.json, metrics.jsonl, the terminal and the trackers. Only rank 0 writes.
+
+    `idle` maps names of flags to whether they have no effect in this run.
+    """
+
+    def __init__(
+        self, cfg: Flags, world: World, start: int, steps: int, examples: int, unit: str, idle: dict[str, Any]
+    ) -> None:
+        self.cfg, self.world, self.steps, self.folder = cfg, world, steps, Path(cfg.output_dir)
+        self.trackers: dict[str, Any] = {}
+        self.scores: dict[str, Any] = {}  # of the latest evaluation
+        batch, precision = cfg.global_batch_size, str(world.dtype).removeprefix("torch.")
+        say(
+            f"{world.size} x {world.device.type}, {precision}, global batch {batch:,}, {steps:,} steps, "
+            f"{examples:,} {unit} ({steps * batch / examples:.3g} epochs)"
+        )
+        if batch > examples:
+            say("notice: the global batch is larger than the data set, so examples repeat within a step")
+        idle = {"eval_steps": not cfg.valid_data, **idle}
+        if names := [f"--{name}" for name in cfg.given if any(idle[key] for key in idle if name in key.split())]:
+            say(f"notice: no effect in this run: {', '.join(names)}")
+        if world.rank == 0:
+            self.start_trackers(self.start_files(start), start)
+        self.bar = tqdm(initial=start, total=steps, unit="step", disable=world.rank > 0 or None, leave=False)
+        self.last_step, self.last_time = start, time.perf_counter()
+
+    def start_files(self, start: int) -> str:
+        """Cut metrics.jsonl back to step `start`, write run.json, and return the run's id."""
+        run_id, kept = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12], 0
+        with suppress(OSError, ValueError, KeyError):
+            if self.cfg.resume:
+                run_id = json.loads((self.folder / "run.json").read_text())["id"]
+        versions = {module.__name__: module.__version__ for module in (torch, transformers, np)}
+        run = {"format": FORMAT, "id": run_id, "flags": vars(self.cfg), "versions": versions}
+        with self.writing(), (self.folder / "metrics.jsonl").open("a+b") as file:
+            (self.folder / ".run.json").write_text(json.dumps(run, indent=2) + "\n")
+            (self.folder / ".run.json").replace(self.folder / "run.json")
+            file.seek(0)
+            with suppress(ValueError):  # a line that a kill cut short
+                while (
+                    start and (line := file.readline()).endswith(b"\n") and (row := json.loads(line))["step"] <= start
+                ):
+                    kept += len(line)
+                    self.scores = row if "valid_loss" in row else self.scores
+            file.truncate(kept)
+        return run_id
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            fail(f"could not write in {self.folder}: {error.strerror}; free some space there, then --resume")
+
+    @contextmanager
+    def tracking(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever goes wrong with a tracker, training goes on
+            self.trackers.pop(name, None)
+            say(f"notice: going on without {name}: {error!r}")
+
+    def start_trackers(self, run_id: str, start: int) -> None:
+        wanted = "wandb" in self.cfg.report_to or (
+            os.environ.get("WANDB_PROJECT") and importlib.util.find_spec("wandb")
+        )
+        if wanted and os.environ.get("WANDB_DISABLED", "").lower() not in ("true", "1", "yes", "on"):
+            with self.tracking("wandb"):
+                import wandb
+
+                name, folder = os.environ.get("WANDB_NAME", self.folder.name), os.environ.get("WANDB_DIR", self.folder)
+                run = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=vars(self.cfg))
+                run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume
+                self.trackers["wandb"] = run
+        if "tensorboard" in self.cfg.report_to:
+            with self.tracking("tensorboard"):
+                from torch.utils.tensorboard import SummaryWriter
+
+                purge = start + 1 if start else 0
+                self.trackers["tensorboard"] = SummaryWriter(self.folder / "tensorboard", purge_step=purge)
+
+    def write(self, step: int, values: dict[str, Any], picture: np.ndarray | None = None) -> None:
+        if self.world.rank > 0:
+            return
+        # JSON has no word for infinity, which is the norm of a step that loss scaling skipped.
+        row = {"step": step} | {
+            k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
+        }
+        with self.writing(), (self.folder / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps(row) + "\n")
+        if run := self.trackers.get("wandb"):
+            with self.tracking("wandb"):
+                run.log(row if picture is None else {**row, "picture": sys.modules["wandb"].Image(picture)})
+        if board := self.trackers.get("tensorboard"):
+            with self.tracking("tensorboard"):
+                for name, value in values.items():
+                    (board.add_text if isinstance(value, str) else board.add_scalar)(name, value, step)
+                if picture is not None:
+                    board.add_image("picture", picture, step, dataformats="HW")
+                board.flush()
+
+    def train(self, step: int, tokens_per_sample: int = 0, **values: float) -> None:
+        """Call after every step; writes a row every --log_steps."""
+        self.bar.update()
+        if not due(step, self.cfg.log_steps, self.steps):
+            return
+        now = time.perf_counter()
+        values["samples_per_s"] = (step - self.last_step) * self.cfg.global_batch_size / (now - self.last_time)
+        if tokens_per_sample:
+            values["tokens_per_s"] = values["samples_per_s"] * tokens_per_sample
+        values["peak_memory_mb"] = peak_memory_mb(self.world.device)
+        self.last_step, self.last_time = step, now
+        self.write(step, values)
+        if self.bar.disable:
+            say(f"step {step}/{self.steps}  {describe(values)}")
+        else:
+            self.bar.set_postfix(loss=values["loss"], refresh=False)
+
+    def evaluation(self, step: int, scores: dict[str, Any], picture: np.ndarray | None = None) -> None:
+        self.scores = {"step": step, **scores}
+        self.write(step, scores, picture)
+        say(describe(self.scores))
+        if step == self.last_step:  # the time of an evaluation is not the next steps'
+            self.last_time = time.perf_counter()
+
+    def close(self, finished: bool) -> None:
+        self.bar.close()
+        for name, tracker in list(self.trackers.items()):
+            with self.tracking(name):
+                tracker.finish() if name == "wandb" else tracker.close()
+        if finished:
+            scores = describe({name: value for name, value in self.scores.items() if not isinstance(value, str)})
+            say(f"the model is in {self.folder / 'final'}" + (f"; at {scores}" if scores else ""))
+        dist.barrier()
+        dist.destroy_process_group()

@@ -1,0 +1,522 @@
+"""Train a text retriever with a contrastive batch far larger than memory allows.
+
+A contrastive loss ties every example of a batch to every other, so gradient accumulation cannot split it. A gradient
+cache can: embed the batch in chunks and keep no graph; take the loss's gradient with respect to the embeddings, which
+is small; then run each chunk again with a graph and push its part of that gradient through the encoder. The result is
+the gradient of the full batch, in the memory of one chunk, for one more forward pass.
+Gao, Zhang, Han and Callan, 2021: https://arxiv.org/abs/2101.06983
+
+    python grad_cache.py --model_name_or_path distilbert-base-uncased --batch_size 64 --max_steps 20
+    torchrun --nproc_per_node=4 grad_cache.py --train_data pairs.jsonl --batch_size 4096 --chunk_sizes 256
+
+Shapes: Q queries, P passages, N texts (queries, then passages), C texts of a chunk, T tokens, D embedding width.
+"""
+
+import ast
+import copy
+import csv
+import hashlib
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoModel, AutoModelForTextEncoding
+
+import common
+from common import World, flag, require
+
+
+@dataclass
+class Config(common.Flags):
+    model_name_or_path: str = flag("bert-base-uncased", "Hugging Face encoder, by name or folder")
+    output_dir: str = flag("out/grad_cache", "where the run's files go")
+    max_steps: int = flag(10_000, "length of the run; 0 only evaluates")
+    lr: float = flag(5e-5, "peak learning rate; it falls on a cosine to a tenth")
+    batch_size: int = flag(256, "queries in a step, on each rank")
+    global_batch_size: int = flag(0, "queries in a step, over all ranks; replaces --batch_size")
+    chunk_sizes: list[int] = flag(
+        [32], "full-length texts in memory at once: one number, or query and document; -1: all"
+    )
+    q_len: int = flag(128, "most tokens of a query")
+    d_len: int = flag(256, "most tokens of a document")
+    num_negatives: int = flag(1, "most hard negatives drawn from a row in a step")
+    pooling: Literal["mean", "cls", "last"] = flag("mean", "how token states become one vector")
+    temperature: float = flag(0.05, "cosine similarities are divided by this")
+    query_prefix: str = flag("", "text put before every query, such as 'query: '")
+    document_prefix: str = flag("", "text put before every document, such as 'passage: '")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(0, "num_negatives global_batch_size")
+        self.at_least(1, "batch_size q_len d_len")
+        self.at_least(1e-6, "temperature")
+        sizes = self.chunk_sizes
+        valid = len(sizes) <= 2 and (min(sizes) > 0 or set(sizes) == {-1})
+        require(valid, "--chunk_sizes takes one positive number, two (query and document), or -1 for no cache")
+
+
+# ---------------------------------------------------------------- The method
+
+AnyChunk = TypeVar("AnyChunk")
+
+
+def cached_backward(
+    encode: Callable[[AnyChunk], Tensor],
+    chunks: Sequence[AnyChunk],
+    loss_and_gradient: Callable[[Tensor], tuple[Tensor, Tensor]],
+) -> Tensor:
+    """Add the whole batch's gradient to the encoder's `.grad`, holding one chunk's graph at a time.
+
+    `encode` maps a chunk to (C, D) and opens its own autocast block: one block around both passes would reuse weight
+    copies that were made without a graph. `loss_and_gradient` maps all embeddings to the loss and its gradient.
+    """
+    seeds = torch.randint(2**62, (len(chunks),)).tolist()  # a chunk's seed gives it the same dropout in both passes
+
+    # Phase 1: embed. Without a graph, a chunk leaves only its embeddings behind.
+    embeddings = []
+    for chunk, seed in zip(chunks, seeds, strict=True):
+        torch.manual_seed(seed)
+        with torch.no_grad():
+            embeddings.append(encode(chunk))
+
+    # Phase 2: differentiate the loss, as far back as the embeddings. This gradient is the cache.
+    loss, cache = loss_and_gradient(torch.cat(embeddings))
+
+    # Phase 3: replay each chunk with a graph, and let the chain rule carry its part of the cache to the weights.
+    for chunk, seed, gradient in zip(chunks, seeds, cache.split([len(e) for e in embeddings]), strict=True):
+        torch.manual_seed(seed)
+        encode(chunk).backward(gradient)
+    return loss
+
+
+def info_nce(
+    queries: Tensor, passages: Tensor, positives: Sequence[Sequence[int]], temperature: float, tile: int = 256
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed InfoNCE loss, and its gradients for `queries` (Q, D) and `passages` (P, D).
+
+    positives[i][0] is the passage that query i has to find. The rest of positives[i] also answer it, so they are not
+    its negatives. Only `tile` rows of the (Q, P) scores exist at a time.
+    """
+    loss, d_queries, d_passages = queries.new_zeros(()), torch.empty_like(queries), torch.zeros_like(passages)
+    for start in range(0, len(queries), tile):
+        rows, answers = slice(start, start + tile), positives[start : start + tile]
+        targets = list(range(len(answers))), [found[0] for found in answers]
+        others = [(row, passage) for row, found in enumerate(answers) for passage in found[1:]]
+        scores = (queries[rows] / temperature) @ passages.T  # (tile, P)
+        scores[[row for row, _ in others], [passage for _, passage in others]] = -math.inf
+        scores = scores.log_softmax(dim=1)
+        loss -= scores[targets].sum()
+        d_scores = scores.exp_()  # cross-entropy's gradient is the softmax, less one at the target
+        d_scores[targets] -= 1
+        d_queries[rows] = d_scores @ passages / temperature
+        d_passages.addmm_(d_scores.T, queries[rows], alpha=1 / temperature)
+    return loss, d_queries, d_passages
+
+
+class Chunk(NamedTuple):
+    places: Tensor  # (C,) where its texts stand among all N
+    ids: Tensor  # (C, T), padded on the right
+    lengths: Tensor  # (C,)
+
+
+def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk) -> Tensor:
+    """Unit vectors (C, D), in the precision of the weights."""
+    mask = torch.arange(chunk.ids.shape[1], device=chunk.ids.device) < chunk.lengths[:, None]  # (C, T)
+    with torch.autocast(chunk.ids.device.type, dtype, enabled=dtype != torch.float32):
+        states = model(input_ids=chunk.ids, attention_mask=mask.long()).last_hidden_state  # (C, T, D)
+    if pooling == "mean":
+        pooled = (states.to(model.dtype) * mask[..., None]).sum(dim=1)  # normalising removes the length
+    else:
+        pooled = states[torch.arange(len(states), device=states.device), chunk.lengths - 1 if pooling == "last" else 0]
+    return F.normalize(pooled.to(model.dtype), dim=-1)
+
+
+def share(embeddings: Tensor, places: Tensor, texts: int) -> Tensor:
+    """Every rank's embeddings in one table (N + 1, D). The last row takes the filler of a rank that has no text."""
+    table = embeddings.new_zeros(texts + 1, embeddings.shape[1]).index_copy_(0, places, embeddings)
+    dist.all_reduce(table)  # each row is zero on all ranks but one, so the sum is a gather of unequal shares
+    return table
+
+
+def batch_backward(model: Any, batch: "Batch", cfg: Config, world: World, scaler: torch.amp.GradScaler) -> Tensor:
+    """Add this rank's part of the global batch's gradient to `.grad`, and return its part of the mean loss."""
+    chunks = make_chunks(batch, cfg, world, model.config.pad_token_id or 0)
+    places = torch.cat([chunk.places for chunk in chunks])
+    Q, N = len(batch.queries), len(batch.queries) + len(batch.passages)
+    mine = slice(world.rank, Q, world.size)
+
+    def loss_and_gradient(embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        table = share(embeddings, places, N)
+        gradient = torch.zeros_like(table)
+        loss, gradient[mine], gradient[Q:N] = info_nce(table[mine], table[Q:N], batch.positives[mine], cfg.temperature)
+        dist.all_reduce(gradient)  # a passage gets gradient from the queries of every rank
+        return loss / Q, scaler.scale(gradient[places] / Q)
+
+    encode = partial(embed, model, cfg.pooling, world.dtype)
+    if cfg.chunk_sizes[0] > 0:
+        return cached_backward(encode, chunks, loss_and_gradient)
+    embeddings = torch.cat([encode(chunk) for chunk in chunks])  # no cache: all graphs at once
+    loss, gradient = loss_and_gradient(embeddings.detach())
+    embeddings.backward(gradient)
+    return loss
+
+
+# ---------------------------------------------------------------- Data
+
+# The names that sentence-transformers, FlagEmbedding, Tevatron and DPR use. A number may follow: negative_1.
+FIELDS = {
+    "query": ("query", "anchor", "question"),
+    "positive": ("positive", "positives", "pos", "positive_passages", "positive_ctxs"),
+    "negative": ("negative", "negatives", "neg", "negative_passages", "hard_negative_ctxs", "hard_negative"),
+}
+TABLES = (".tsv", ".csv")
+CPU_CHUNK_TOKENS = 2048  # larger chunks fall out of a CPU's caches and run slower
+
+
+class Batch(NamedTuple):
+    queries: list[np.ndarray]  # token ids
+    passages: list[np.ndarray]  # token ids of the distinct passages
+    positives: list[list[int]]  # for each query, the passages that answer it
+
+
+def role(name: str) -> str | None:
+    stem = re.sub(r"[_ ]?\d+$", "", name.strip().lower()).replace(" ", "_")
+    return next((role for role, names in FIELDS.items() if stem in names), None)
+
+
+def table_cells(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
+    """The cells of each row of a CSV or TSV file."""
+    lines = partial(common.read_lines, path, encoding)
+    first = next(line for _, line in lines() if line.strip())
+    marks = set(re.sub('"[^"]*"', "", first)) & set(",;\t") if common.suffix(path) == ".csv" else {"\t"}
+    require(len(marks) == 1, f"{path}:1: the separator is unclear; begin the file with the header query,positive")
+    (delimiter,) = marks
+    if delimiter == "\t" and all(line.count("\t") == first.count("\t") for _, line in lines() if line.strip()):
+        # A row a line. Such files are often written with no quoting, so a stray quotation mark is text.
+        quoted = re.compile('"[^"]*(""[^"]*)*"')
+        for where, line in lines():
+            cells = line.rstrip("\n").split("\t")
+            yield where, [cell[1:-1].replace('""', '"') if quoted.fullmatch(cell) else cell for cell in cells]
+        return
+    csv.field_size_limit(common.MAX_LINE)
+    reader, start = (
+        csv.reader((line for _, line in lines()), delimiter=delimiter, strict=True, skipinitialspace=True),
+        1,
+    )
+    try:
+        for cells in reader:
+            yield f"{path}:{start}", cells
+            start = reader.line_num + 1
+    except csv.Error as error:
+        common.fail(f"{path}:{start}: {error}; put the field in quotation marks, and double those inside it")
+
+
+def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """With no header, the columns are query, positive and an optional negative."""
+    roles: list[str | None] = []
+    for where, cells in table_cells(path, encoding):
+        if not "".join(cells).strip():
+            continue
+        if not roles:
+            roles = [role(cell) for cell in cells]
+            if "query" in roles and "positive" in roles:
+                continue
+            # Refuse what could be another header, or a column of ids or scores.
+            plain = len(cells) in (2, 3) and not any(roles) and not any(re.fullmatch(r"[-\d. ]+", c) for c in cells)
+            require(
+                plain, f"{where}: the columns are unclear; begin the file with the header query, positive, negative"
+            )
+            common.say(f"notice: {path} has no header; its first query is {cells[0][:60]!r}")
+            roles = [*FIELDS][: len(cells) if common.suffix(path) == ".csv" else 3]
+        require(
+            not "".join(cells[len(roles) :]).strip(),
+            f"{where}: over {len(roles)} fields; quote texts that hold the separator",
+        )
+        yield where, {f"{kind}_{i}": cell for i, (kind, cell) in enumerate(zip(roles, cells, strict=False))}
+
+
+def row_texts(where: str, row: dict[str, Any]) -> tuple[str, list[str], list[str]]:
+    """A row's query, positives and negatives, in any of the spellings."""
+    found: dict[str, list[str]] = {name: [] for name in FIELDS}
+    for name, value in row.items():
+        if (kind := role(name)) and value is not None:
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, dict):  # Tevatron and DPR: {"title": ..., "text": ...}
+                    text = f"{item.get('title') or ''} {common.text_field(where, item)}"
+                else:
+                    text = common.text_field(where, {name: item}, name)
+                found[kind] += [text.strip()] if text.strip() else []
+    for kind in ("query", "positive"):
+        require(found[kind], f"{where}: the {kind} is missing or empty; give it in one of {', '.join(FIELDS[kind])}")
+    require(len(set(found["query"])) == 1, f"{where}: there are several queries; keep one in a row")
+    return found["query"][0], found["positive"], found["negative"]
+
+
+def encode_rows(files: list[Path], tokenizer: Any, cfg: Config) -> Iterator[np.ndarray]:
+    """One array a row: the number of positives, the number of texts, the bounds of the texts, and the texts.
+
+    The texts are the query, the positives and the negatives. Each is two words of its hash, then its token ids.
+    """
+    tokenizer = copy.deepcopy(tokenizer)  # truncating leaves its mark on a tokenizer, and this one is exported
+
+    def encode(texts: list[str], prefix: str, length: int) -> dict[str, np.ndarray]:
+        texts = list(dict.fromkeys(texts))
+        ids = tokenizer([prefix + text for text in texts], truncation=True, max_length=length)["input_ids"]
+        hashes = (np.frombuffer(hashlib.sha256(text.encode()).digest(), np.int32, 2) for text in texts)
+        ids = [tokens or [tokenizer.pad_token_id] for tokens in ids]  # an embedding needs a token
+        return {text: np.concatenate(parts) for text, *parts in zip(texts, hashes, ids, strict=True)}
+
+    readers = ((common.read_rows if common.holds_rows(file) else table_rows)(file, cfg.encoding) for file in files)
+    for rows in common.batched((row_texts(where, row) for reader in readers for where, row in reader), 256):
+        queries = encode([query for query, _, _ in rows], cfg.query_prefix, cfg.q_len)
+        passages = encode([text for _, pos, neg in rows for text in pos + neg], cfg.document_prefix, cfg.d_len)
+        for query, pos, neg in rows:
+            texts = [queries[query], *(passages[text] for text in pos + neg)]
+            bounds = np.cumsum([len(texts) + 3, *map(len, texts)])
+            yield np.concatenate([[len(pos), len(texts)], bounds, *texts])
+
+
+def text_of(row: np.ndarray, index: int) -> tuple[bytes, np.ndarray]:
+    """The identity and the token ids of one text of a stored row."""
+    text = row[row[2 + index] : row[3 + index]]
+    return text[:2].tobytes(), text[2:]
+
+
+def load_data(paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> common.Cache:
+    files = common.data_files(paths, flag_name, TABLES)
+    key = ("pairs", common.tokenizer_key(tokenizer), cfg.q_len, cfg.d_len, cfg.query_prefix, cfg.document_prefix)
+    data = common.Cache(cfg, files, key, np.int32, encode_rows(files, tokenizer, cfg))
+    require(len(data), f"{flag_name}: {files[0]} holds no rows")
+    return data
+
+
+def sample_pairs() -> Iterator[dict[str, str]]:
+    """A docstring's summary, and its function without the docstring."""
+    for node in common.stdlib_definitions():
+        summary = " ".join((ast.get_docstring(node) or "").split("\n\n")[0].split())
+        if isinstance(node, ast.FunctionDef) and node.body[1:]:
+            node.body = node.body[1:]
+            yield {"query": summary, "positive": ast.unparse(node)}
+
+
+def training_batch(data: common.Cache, step: int, cfg: Config) -> Batch:
+    """The global batch. Every rank builds the same one, so they agree on the distinct passages without a word."""
+    rng = np.random.default_rng([cfg.seed, step, 1])
+    rows = [data[index] for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(data))]
+    queries = [text_of(row, 0) for row in rows]
+    passages: dict[bytes, np.ndarray] = {}
+    answers: dict[bytes, set[bytes]] = defaultdict(set)  # all that the batch's rows give as a query's positives
+    targets = []
+    for row, (query, _) in zip(rows, queries, strict=True):
+        first_negative, texts = 1 + row[0], row[1]
+        drawn = [rng.integers(1, first_negative), *rng.permutation(range(first_negative, texts))[: cfg.num_negatives]]
+        passages.update(text_of(row, index) for index in drawn)
+        targets.append(text_of(row, drawn[0])[0])
+        answers[query].update(text_of(row, index)[0] for index in range(1, first_negative))
+    place = {passage: index for index, passage in enumerate(passages)}
+    positives = [
+        [place[target], *(place[other] for other in answers[query] if other != target and other in place)]
+        for (query, _), target in zip(queries, targets, strict=True)
+    ]
+    return Batch([ids for _, ids in queries], list(passages.values()), positives)
+
+
+def make_chunks(batch: Batch, cfg: Config, world: World, pad_id: int) -> list[Chunk]:
+    """This rank's texts, longest first, in chunks that fill a token budget: like lengths need little padding."""
+    texts, Q = [*batch.queries, *batch.passages, batch.queries[0]], len(batch.queries)
+    groups = []
+    kinds = (range(Q, len(texts) - 1), cfg.chunk_sizes[-1], cfg.d_len), (range(Q), cfg.chunk_sizes[0], cfg.q_len)
+    for places, size, longest in kinds:
+        budget = (size if size > 0 else 64) * longest  # with no cache, chunks only serve to save padding
+        budget = min(budget, CPU_CHUNK_TOKENS) if world.device.type == "cpu" else budget
+        mine = sorted(places, key=lambda place: -len(texts[place]))[world.rank :: world.size]
+        while mine:
+            width = min(longest, (len(texts[mine[0]]) + 7) // 8 * 8)  # few shapes, and aligned ones
+            count = max(1, budget // width)
+            groups.append((mine[:count], width))
+            del mine[:count]
+    chunks = []
+    for group, width in groups or [([len(texts) - 1], cfg.q_len)]:
+        lengths = np.array([len(texts[place]) for place in group])
+        ids = np.full((len(group), width), pad_id)
+        ids[np.arange(width) < lengths[:, None]] = np.concatenate([texts[place] for place in group])
+        chunks.append(Chunk(*(common.to_device(part, world.device) for part in (group, ids, lengths))))
+    return chunks
+
+
+# ---------------------------------------------------------------- Evaluation
+
+
+def evaluation_batch(data: common.Cache) -> Batch:
+    """Each distinct query with all of its positives, and every distinct passage, the negatives too."""
+    queries: dict[bytes, np.ndarray] = {}
+    passages: dict[bytes, np.ndarray] = {}
+    answers: dict[bytes, set[bytes]] = defaultdict(set)
+    for row in (data[index] for index in range(len(data))):
+        (query, ids), *texts = (text_of(row, index) for index in range(row[1]))
+        queries[query] = ids
+        passages.update(texts)
+        answers[query].update(passage for passage, _ in texts[: row[0]])
+    place = {passage: index for index, passage in enumerate(passages)}
+    positives = [sorted(place[passage] for passage in answers[query]) for query in queries]
+    return Batch(list(queries.values()), list(passages.values()), positives)
+
+
+def query_scores(scores: np.ndarray, positives: list[int]) -> list[float]:
+    """Loss, recall@1, recall@10, MRR@10 and nDCG@10 of one query's scores (P,). A positive loses every tie."""
+    right, wrong = -np.sort(-scores[positives]), np.delete(scores, positives)
+    ranks = np.array([place + np.sum(~(wrong < score)) for place, score in enumerate(right[:10], 1)])
+    gain, ideal = 1 / np.log2(1 + ranks[ranks <= 10]), 1 / np.log2(2 + np.arange(len(ranks)))
+    top = scores.max()
+    loss = np.mean(np.log(np.exp(right - top, dtype=float) + np.exp(wrong - top, dtype=float).sum()) - (right - top))
+    return [
+        loss,
+        np.sum(ranks <= 1) / len(right),
+        len(gain) / len(right),
+        (ranks[0] <= 10) / ranks[0],
+        gain.sum() / ideal.sum(),
+    ]
+
+
+@torch.no_grad()
+def evaluate(model: Any, data: common.Cache, cfg: Config, world: World) -> dict[str, float]:
+    batch = evaluation_batch(data)
+    chunks = make_chunks(batch, cfg, world, model.config.pad_token_id or 0)
+    model.eval()
+    embeddings = torch.cat([embed(model, cfg.pooling, world.dtype, chunk) for chunk in chunks])
+    model.train()
+    Q, N = len(batch.queries), len(batch.queries) + len(batch.passages)
+    table = share(embeddings, torch.cat([chunk.places for chunk in chunks]), N)
+    sums = np.zeros(5)
+    for tile in common.batched(range(world.rank, Q, world.size), 256):
+        for query, scores in zip(tile, (table[tile] @ table[Q:N].T / cfg.temperature).cpu().numpy(), strict=True):
+            sums += query_scores(scores, batch.positives[query])
+    totals = common.to_device(sums / Q, world.device)
+    dist.all_reduce(totals)
+    return dict(zip(("valid_loss", "recall@1", "recall@10", "mrr@10", "ndcg@10"), totals.tolist(), strict=True))
+
+
+def export(model: Any, tokenizer: Any, cfg: Config, name: str) -> None:
+    """A Hugging Face folder, with the small files that tell sentence-transformers how to pool and normalise."""
+    modes = {"mean": "mean_tokens", "cls": "cls_token", "last": "lasttoken"}
+    modules = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+    files = {
+        "modules.json": [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (path, kind) in enumerate(modules.items())
+        ],
+        "sentence_bert_config.json": {"max_seq_length": cfg.d_len, "do_lower_case": False},
+        "config_sentence_transformers.json": {"prompts": {"query": cfg.query_prefix, "document": cfg.document_prefix}},
+        "1_Pooling/config.json": {"word_embedding_dimension": model.config.hidden_size}
+        | {f"pooling_mode_{mode}": pooling == cfg.pooling for pooling, mode in modes.items()},
+    }
+    if dist.get_rank() == 0:
+        with common.whole_folder(Path(cfg.output_dir, name)) as folder:
+            model.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+            for path in modules:
+                (folder / path).mkdir(exist_ok=True)
+            for path, content in files.items():
+                (folder / path).write_text(json.dumps(content, indent=2))
+
+
+# ---------------------------------------------------------------- Training
+
+
+def load_tokenizer(cfg: Config, config: Any) -> Any:
+    tokenizer = common.load_tokenizer(cfg, config)
+    tokenizer.padding_side = "right"  # as in training: padding on the left would move the first token
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    most = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", math.inf))
+    least = tokenizer.num_special_tokens_to_add() + 1
+    for name, length in (("q_len", cfg.q_len), ("d_len", cfg.d_len)):
+        require(least <= length <= most, f"--{name} must be from {least} to {most} for this model, not {length}")
+    return tokenizer
+
+
+def main() -> None:
+    cfg = common.parse_flags(Config, __doc__)
+    config = common.load_config(cfg)
+    config.use_cache = False
+    tokenizer = load_tokenizer(cfg, config)
+    common.use_sample(cfg, "docstrings and their functions", sample_pairs())
+    train = load_data(cfg.train_data, "--train_data", tokenizer, cfg)
+    valid = load_data(cfg.valid_data, "--valid_data", tokenizer, cfg) if cfg.valid_data else None
+
+    world = common.join_ranks(cfg, tf32=False)  # TF32 would round the scores
+    stop = common.StopFlag()
+    idle = {"batch_size": cfg.global_batch_size}
+    cfg.global_batch_size = cfg.global_batch_size or cfg.batch_size * world.size
+    checkpoints = common.Checkpoints(
+        cfg,
+        world,
+        q_len=cfg.q_len,
+        d_len=cfg.d_len,
+        pooling=cfg.pooling,
+        train_data=train.digest,
+        global_batch_size=cfg.global_batch_size,
+    )
+    steps = cfg.max_steps
+    log = common.Log(cfg, world, checkpoints.step, steps, len(train), "rows", idle)
+
+    if world.device.type == "cpu" and world.dtype == torch.bfloat16:
+        config._attn_implementation = "eager"  # on short texts the CPU's fused bf16 kernel takes twice as long
+    model = common.load_model(cfg, AutoModelForTextEncoding if config.is_encoder_decoder else AutoModel, config)
+    model.to(world.device)
+    if cfg.compile:
+        common.compile_blocks(model, dynamic=True)
+    # No DDP: ranks run different numbers of chunks. All gradients are views of one buffer, reduced once a step.
+    parameters = [p for name, p in model.named_parameters() if not name.startswith("pooler.")]
+    gradients = torch.zeros(sum(p.numel() for p in parameters), device=world.device)
+    for parameter, view in zip(parameters, gradients.split([p.numel() for p in parameters]), strict=True):
+        parameter.grad = view.view_as(parameter)
+    optimizer = torch.optim.AdamW(common.decay_groups(parameters, cfg.weight_decay), fused=True)
+    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+    checkpoints.attach(model, [optimizer], scaler)
+
+    if valid and checkpoints.step == 0:
+        log.evaluation(0, evaluate(model, valid, cfg, world))
+    for step in range(checkpoints.step + 1, steps + 1):
+        common.seed_step(cfg.seed, step, world.rank)
+        gradients.zero_()
+        loss = batch_backward(model, training_batch(train, step, cfg), cfg, world, scaler)
+        dist.all_reduce(gradients)  # a sum: the loss is already divided by the global batch
+        scaler.unscale_(optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)
+
+        totals = torch.stack([loss, norm / world.size, loss.new_full((), stop.raised and step < steps)])
+        dist.all_reduce(totals)
+        mean_loss, grad_norm, stopping = totals.tolist()
+        common.require_finite(step, grad_norm, scaler)
+        lr = common.learning_rate(step, steps, cfg.warmup, cfg.lr, cfg.lr / 10)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        scaler.step(optimizer)
+        scaler.update()
+
+        log.train(step, loss=mean_loss, grad_norm=grad_norm, lr=lr)
+        if valid and common.due(step, cfg.eval_steps, steps):
+            log.evaluation(step, scores := evaluate(model, valid, cfg, world))
+            if checkpoints.improved(-scores["ndcg@10"]):
+                export(model, tokenizer, cfg, "best")
+        if stopping or common.due(step, cfg.save_steps, steps):
+            checkpoints.save(step, stopping > 0)
+        if stopping:
+            return log.close(finished=False)
+    export(model, tokenizer, cfg, "final")
+    log.close(finished=True)
+
+
+if __name__ == "__main__":
+    main()
