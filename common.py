@@ -37,12 +37,15 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
+from transformers.activations import NewGELUActivation
 from transformers.hf_argparser import HfArg, HfArgumentParser
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 FORMAT = 1  # of run.json, checkpoints, caches and exports
 MAX_LINE = 16_000_000  # characters in one line or row
+LOGITS_AT_ONCE = 2**26
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 
 T = TypeVar("T")
@@ -236,6 +239,14 @@ def global_batch(seed: int, step: int, batch_size: int, examples: int) -> list[t
     """The (epoch, example) pairs of a step: the next slice of an endless row of shuffled epochs."""
     places = (divmod(place, examples) for place in range((step - 1) * batch_size, step * batch_size))
     return [(epoch, int(epoch_order(seed, epoch, examples)[index])) for epoch, index in places]
+
+
+def micro_batches(batch: Sequence[T], size: int, world: World) -> list[tuple[list[T], Tensor]]:
+    """This rank's share in pieces, each with weights. A short rank repeats a row at weight 0, so that none waits."""
+    mine = list(batch[world.rank :: world.size])
+    filler = math.ceil(len(batch) / world.size) - len(mine)
+    weights = to_device([1.0] * len(mine) + [0.0] * filler, world.device)
+    return list(zip(batched(mine + [batch[0]] * filler, size), weights.split(size), strict=True))
 
 
 def learning_rate(step: int, steps: int, warmup: float, peak: float, floor: float) -> float:
@@ -478,6 +489,17 @@ def stdlib_definitions() -> Iterator[Any]:
                         yield inner
 
 
+def sample_prose() -> Iterator[dict[str, str]]:
+    """Paragraphs of plain English from the language reference and from docstrings."""
+    from pydoc_data.topics import topics
+
+    for text in itertools.chain(topics.values(), map(ast.get_docstring, stdlib_definitions())):
+        for paragraph in (" ".join(part.split()) for part in (text or "").split("\n\n")):
+            paragraph = paragraph.translate(str.maketrans("‘’“”–—", "''\"\"--"))
+            if len(paragraph) > 40 and re.fullmatch(r"[A-Z][a-zA-Z0-9 ,.;:'\"()-]*[.:]", paragraph):
+                yield {"text": paragraph}
+
+
 def use_sample(cfg: Flags, name: str, rows: Iterable[dict[str, str]]) -> None:
     """With no --train_data, point the data flags at `rows`, with one in twenty held out."""
     if cfg.train_data:
@@ -552,6 +574,9 @@ def load_model(cfg: Flags, auto_class: Any, config: Any) -> Any:
                 say(f"notice: {len(missing)} weights are not in the model's files and start at random: {missing[:3]}")
         if cfg.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in list(model.modules()):
+        if isinstance(getattr(module, "act", None), NewGELUActivation):
+            module.act = nn.GELU("tanh")  # the same function in one kernel, not eight
     return model.train()
 
 
@@ -560,6 +585,79 @@ def compile_blocks(model: nn.Module, dynamic: bool | None = None) -> None:
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     for block in blocks or [model]:
         block.compile(dynamic=dynamic)
+
+
+def replicate(model: nn.Module, world: World) -> DistributedDataParallel:
+    """DDP that sums gradients, since trainers divide by the global count themselves, and sums them reproducibly."""
+
+    def add_up(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+    # DDP rearranges its buckets after its first step, unless it looks for unused parameters. From three ranks up
+    # that changes the order of the sum, and so the last bits of the step after a resume.
+    fixed_buckets = world.device.type == "cpu" and world.size > 2
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=fixed_buckets)
+    ddp.register_comm_hook(None, add_up)
+    return ddp
+
+
+def vocabulary_matrix(head: Tensor, dtype: torch.dtype) -> Tensor:
+    """The output layer (V, D) in `dtype`, with zero rows up to a multiple of 64, at which matrix products are fastest.
+
+    Taking away the mean row changes no softmax. It does matter: GPT-2's logits lie near -100, where bf16 steps by 0.5.
+    """
+    matrix = head.new_empty(math.ceil(len(head) / 64) * 64, head.shape[1], dtype=dtype)
+    matrix[len(head) :] = 0
+    torch.sub(head.detach(), head.detach().mean(dim=0), out=matrix[: len(head)])
+    return matrix
+
+
+def logit_tiles(hidden: Tensor, matrix: Tensor, words: int, *beside: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Yield the logits of a few rows of `hidden` (N, D), those rows, and the same rows of each of `beside`."""
+    tiles = math.ceil(len(hidden) * len(matrix) / LOGITS_AT_ONCE)
+    for rows, *rest in zip(*(part.tensor_split(tiles) for part in (hidden.to(matrix.dtype), *beside)), strict=True):
+        logits = rows @ matrix.T
+        logits[:, words:] = -math.inf
+        yield logits, rows, *rest
+
+
+class HeadLoss(torch.autograd.Function):
+    """sum(weights * cross_entropy(hidden @ head.T, targets)), for hidden (N, D) and head (V, D).
+
+    The gradient is taken in the forward pass, while a tile of logits is at hand, so no logits are kept or recomputed.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+        matrix = vocabulary_matrix(head, dtype)
+        loss, d_hidden, d_head = head.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(head)
+        beside = targets[:, None], weights[:, None], d_hidden
+        with torch.autocast(hidden.device.type, enabled=False):
+            for logits, rows, target, weight, d_rows in logit_tiles(hidden, matrix, len(head), *beside):
+                p = logits.softmax(dim=1)
+                # log(sum(exp)) is the top logit less the log of the top probability, which cannot underflow.
+                log_sum = logits.amax(1, keepdim=True).to(head) - p.amax(1, keepdim=True).to(head).log()
+                loss += (weight * (log_sum - logits.gather(1, target))).sum()
+                # The gradient is p, less one at the target. There, minus the rest is the same and does not cancel.
+                p.scatter_(1, target, -p.scatter_(1, target, 0).sum(1, keepdim=True))
+                d_rows.copy_(weight * (p @ matrix))
+                d_head += (p.T @ (weight * rows).to(dtype))[: len(head)]
+        ctx.gradients = d_hidden, d_head
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> Any:  # type: ignore[override]
+        (d_hidden, d_head), ctx.gradients = ctx.gradients, None
+        return d_hidden.mul_(scale), d_head.mul_(scale), None, None, None
+
+
+def head_scores(hidden: Tensor, matrix: Tensor, words: int, targets: Tensor) -> Tensor:
+    """For evaluation: each row's cross-entropy, and whether its top logit is the target's. (2, N)"""
+    scores = []
+    for logits, _, target in logit_tiles(hidden, matrix, words, targets):
+        top, own = logits.amax(dim=1).float(), logits.gather(1, target[:, None])[:, 0].float()
+        scores.append(torch.stack([top - logits.softmax(dim=1).amax(dim=1).float().log() - own, own == top]))
+    return torch.cat(scores, dim=1)
 
 
 def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[dict[str, Any]]:
@@ -571,6 +669,14 @@ def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[dict
 
 
 # ---------------------------------------------------------------- Checkpoints
+
+
+def distinct_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with a tied weight under its first name only."""
+    first: dict[Tensor, str] = {}
+    for name, weight in model.state_dict(keep_vars=True).items():
+        first.setdefault(weight, name)
+    return {name: weight.detach() for weight, name in first.items()}
 
 
 def gathered(state: Any) -> Any:
@@ -662,7 +768,7 @@ class Checkpoints:
         self.model, self.optimizers, self.scaler = model, optimizers, scaler
         if not self.step:
             return
-        state, weights = self.read(), model.state_dict()
+        state, weights = self.read(), distinct_weights(model)
         same = {name: w.shape for name, w in weights.items()} == {name: w.shape for name, w in state["model"].items()}
         require(same, "--resume: --model_name_or_path has changed its shape; undo that or start anew")
         for name, weight in weights.items():
@@ -680,7 +786,7 @@ class Checkpoints:
             "format": FORMAT,
             "fixed": self.fixed,
             "progress": self.progress,
-            "model": gathered(self.model.state_dict()),
+            "model": gathered(distinct_weights(self.model)),
             "optimizers": gathered([optimizer.state_dict()["state"] for optimizer in self.optimizers]),
             "scaler": self.scaler.state_dict(),
         }
@@ -725,9 +831,18 @@ class Log:
     """
 
     def __init__(
-        self, cfg: Flags, world: World, start: int, steps: int, examples: int, unit: str, idle: dict[str, Any]
+        self,
+        cfg: Flags,
+        world: World,
+        start: int,
+        steps: int,
+        examples: int,
+        unit: str,
+        idle: dict[str, Any],
+        name: str = "",
     ) -> None:
         self.cfg, self.world, self.steps, self.folder = cfg, world, steps, Path(cfg.output_dir)
+        self.name = name or self.folder.name
         self.trackers: dict[str, Any] = {}
         self.scores: dict[str, Any] = {}  # of the latest evaluation
         batch, precision = cfg.global_batch_size, str(world.dtype).removeprefix("torch.")
@@ -762,7 +877,7 @@ class Log:
                     start and (line := file.readline()).endswith(b"\n") and (row := json.loads(line))["step"] <= start
                 ):
                     kept += len(line)
-                    self.scores = row if "valid_loss" in row else self.scores
+                    self.scores |= {} if "loss" in row else row
             file.truncate(kept)
         return run_id
 
@@ -789,7 +904,7 @@ class Log:
             with self.tracking("wandb"):
                 import wandb
 
-                name, folder = os.environ.get("WANDB_NAME", self.folder.name), os.environ.get("WANDB_DIR", self.folder)
+                name, folder = os.environ.get("WANDB_NAME", self.name), os.environ.get("WANDB_DIR", self.folder)
                 run = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=vars(self.cfg))
                 run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume
                 self.trackers["wandb"] = run
@@ -838,9 +953,9 @@ class Log:
             self.bar.set_postfix(loss=values["loss"], refresh=False)
 
     def evaluation(self, step: int, scores: dict[str, Any], picture: np.ndarray | None = None) -> None:
-        self.scores = {"step": step, **scores}
+        self.scores |= {"step": step, **scores}
         self.write(step, scores, picture)
-        say(describe(self.scores))
+        say(describe({"step": step, **scores}))
         if step == self.last_step:  # the time of an evaluation is not the next steps'
             self.last_time = time.perf_counter()
 

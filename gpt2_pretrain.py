@@ -1,0 +1,483 @@
+"""Pre-train GPT-2 with no dropout, random dropout, or Adversarial Gumbel Dropout (AGD).
+
+Random dropout hides features blindly. In AGD a small generator looks at each token's activation and learns which
+features the model would miss most. It may choose where to drop but not how much, so the three arms compare fairly.
+One backward pass serves both players: the model descends the loss, and the generator gets the same gradient, through
+the mask, with its sign reversed. The masks are straight-through Gumbel samples.
+Jang, Gu and Poole, 2017: https://arxiv.org/abs/1611.01144
+
+    python gpt2_pretrain.py --config_overrides n_layer=2,n_embd=128,n_head=4 --block_size 128 --dropout_mode agd
+    torchrun --nproc_per_node=4 gpt2_pretrain.py --train_data train.bin --valid_data val.bin --compile
+
+Shapes: B windows, T tokens, D model width.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+import common
+from common import World, flag, require
+
+
+@dataclass
+class Config(common.Flags):
+    model_name_or_path: str = flag("gpt2", "a GPT-2 of any size, by name or folder")
+    from_scratch: bool = flag(True, "take the model's shape, and not its weights")
+    output_dir: str = flag("out/gpt2_pretrain", "where the run's files go")
+    lambada_data: str = flag("", "LAMBADA as JSON Lines, to score in every evaluation")
+    block_size: int | None = flag(None, "tokens in a window; by default all the model's positions")
+    max_epochs: float = flag(1.0, "length of the run, where --max_steps is not given")
+    global_batch_size: int = flag(32, "windows in a step, over all ranks")
+    micro_batch_size: int = flag(4, "windows in one pass of one rank")
+    optimizer: Literal["adamw", "muon"] = flag("adamw", "muon takes the blocks' matrices, and leaves AdamW the rest")
+    lr: float = flag(6e-4, "peak learning rate")
+    min_lr: float | None = flag(None, "where the cosine ends; by default a tenth of --lr")
+    beta1: float = flag(0.9, "AdamW's first beta")
+    beta2: float = flag(0.95, "AdamW's second beta")
+    weight_decay: float = flag(0.1, "decay of matrices; biases and norms have none")
+    dropout_mode: Literal["none", "random", "agd"] = flag("random", "the arm of the study")
+    dropout: float = flag(0.1, "share of features dropped")
+    gen_lr: float = flag(3e-4, "learning rate of AGD's generator")
+    gen_steps: int = flag(0, "further passes over each batch that train the generator alone")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(0, "max_epochs min_lr beta1 beta2 gen_lr gen_steps")
+        self.at_least(1, "block_size global_batch_size micro_batch_size")
+        require(max(self.beta1, self.beta2) < 1, "--beta1 and --beta2 must be below 1")
+        require(self.dropout_mode != "agd" or 0 < self.dropout <= 0.5, "AGD needs a --dropout above 0 and up to 0.5")
+
+
+# ---------------------------------------------------------------- The method
+
+LOSS_WEIGHT, ENTROPY_WEIGHT = 0.2, 0.1  # the generator maximises 0.2 loss + 0.1 mean entropy
+LOGIT_LIMIT = 4.0  # no feature is ever safe or doomed, and `within_budget` converges in a few steps
+
+
+def standardise(x: Tensor) -> Tensor:
+    """Over the features of one token. Statistics taken across time would show a mask the future."""
+    return F.layer_norm(x, x.shape[-1:], eps=1e-20)
+
+
+def logistic_noise(like: Tensor) -> Tensor:
+    """The difference of two Gumbel variables: logit + noise > 0 has probability sigmoid(logit)."""
+    uniform = torch.rand_like(like)
+    return (uniform / (1 - uniform)).log()
+
+
+def within_budget(logits: Tensor, rate: float) -> Tensor:
+    """Shift each token's keep-logits so that it expects to lose the share `rate` of its features.
+
+    The share is concave in the common factor of the odds, so Newton's method climbs to it from below and never past.
+    """
+    odds = (-logits).exp()  # of a drop
+    factor = rate / odds.mean(-1, keepdim=True)
+    for _ in range(4):
+        drop = odds / (odds + 1 / factor)
+        mean = drop.mean(-1, keepdim=True)
+        factor = factor * (1 + (rate - mean) / (mean - (drop * drop).mean(-1, keepdim=True)))
+    return logits - factor.log()
+
+
+class AdversarialMask(torch.autograd.Function):
+    """Forward, a hard sample of the mask. Backward, the generator's whole objective, as a gradient to descend."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, noise: Tensor, rate: float, entropy_weight: Tensor) -> Tensor:
+        logits = within_budget(logits, rate)
+        noisy = logits + noise
+        ctx.save_for_backward(logits, noisy, entropy_weight)
+        return noisy.sign().relu()
+
+    @staticmethod
+    def backward(ctx: Any, d_mask: Tensor) -> Any:  # type: ignore[override]
+        logits, noisy, entropy_weight = ctx.saved_tensors
+        soft, keep = noisy.sigmoid(), logits.sigmoid()
+        slope = keep * (1 - keep)
+        d_loss = d_mask * soft * (1 - soft)  # straight through: as if the mask were `soft`
+        d_entropy = -logits * slope
+        ascent = LOSS_WEIGHT * d_loss + entropy_weight * d_entropy
+        # Through the budget: what one feature gains, the shift takes from all, in proportion to their slopes.
+        return slope * (ascent.sum(-1, keepdim=True) / slope.sum(-1, keepdim=True)) - ascent, None, None, None
+
+
+class Generator(nn.Module):
+    """One MLP a token, shared by all sites, from what it sees to a keep-logit for every feature."""
+
+    def __init__(self, width: int, sites: int) -> None:
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, 128), nn.GELU(), nn.Linear(128, width))
+        for parameter in self.mlp[-1].parameters():
+            nn.init.zeros_(parameter)  # it starts as random dropout
+        self.prior_gains = nn.Parameter(torch.full((2, width), 0.5))
+        self.features = sites * width  # that one token has, over all sites
+        # Set before each pass: the factor of a token's loss in what is differentiated, such as 1 / (B T). (B, 1, 1)
+        self.token_weight = torch.ones(())
+
+    def forward(self, x: Tensor, site: Tensor, priors: Tensor) -> Tensor:
+        context = site + (self.prior_gains * standardise(priors)).sum(dim=0)  # (D,)
+        logits = self.mlp(standardise(x) + context).to(site.dtype)  # (B, T, D)
+        return LOGIT_LIMIT * torch.tanh(logits / LOGIT_LIMIT)
+
+
+class AdversarialDropout(nn.Module):
+    """Takes the place of one nn.Dropout."""
+
+    priors: Tensor
+
+    def __init__(self, generator: Generator, width: int, rate: float) -> None:
+        super().__init__()
+        self.generator, self.rate = generator, rate
+        self.site = nn.Parameter(torch.randn(width) * 0.5)
+        self.register_buffer("priors", torch.zeros(2, width))
+        self.dropped = torch.zeros(())  # the share that each window of the last pass really lost (B,)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        logits = self.generator(x.detach(), self.site, self.priors)
+        entropy_weight = self.generator.token_weight * (ENTROPY_WEIGHT / self.generator.features)
+        mask = AdversarialMask.apply(logits, logistic_noise(logits), self.rate, entropy_weight)
+        self.dropped = 1 - mask.detach().mean(dim=(1, 2))
+        return x * mask.to(x.dtype) / (1 - self.rate)
+
+    @torch.no_grad()
+    def observe(self, weight: Tensor) -> None:
+        """Refresh the priors from the (inputs, D) weight that feeds this site, and its gradient."""
+        self.priors[0] = weight.abs().mean(dim=0)
+        if weight.grad is not None:
+            self.priors[1].lerp_(weight.grad.abs().mean(dim=0), 0.01)
+
+
+def install_adversary(gpt2: Any, rate: float) -> dict[AdversarialDropout, Tensor]:
+    """Replace the dropout of the embedding and of each block's two outputs. Maps each site to its feeding weight."""
+    body, width = gpt2.transformer, gpt2.config.n_embd
+    places = [(body, "drop", body.wte)]
+    for block in body.h:
+        places += [(block.attn, "resid_dropout", block.attn.c_proj), (block.mlp, "dropout", block.mlp.c_proj)]
+    generator, sites = Generator(width, len(places)), {}
+    for parent, name, feeder in places:
+        site = AdversarialDropout(generator, width, rate).to(feeder.weight)
+        site.observe(feeder.weight)
+        setattr(parent, name, site)
+        sites[site] = feeder.weight
+    return sites
+
+
+def hidden_states(gpt2: Any, windows: Tensor, dtype: torch.dtype) -> Tensor:
+    """From windows (B, T + 1), the states (B, T, D) that predict windows[:, 1:]. That is the only shift."""
+    with torch.autocast(windows.device.type, dtype, enabled=dtype.itemsize == 2):
+        return gpt2.transformer(windows[:, :-1].contiguous(), use_cache=False).last_hidden_state
+
+
+class NextTokenLoss(nn.Module):
+    """GPT-2 and its loss as one module, so that DDP sees the output layer used."""
+
+    def __init__(self, gpt2: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.gpt2, self.dtype = gpt2, dtype
+
+    def forward(self, windows: Tensor, weights: Tensor) -> Tensor:
+        """The summed loss of `windows` (B, T + 1), each with its weight (B,)."""
+        hidden, targets = hidden_states(self.gpt2, windows, self.dtype).flatten(0, 1), windows[:, 1:]
+        weights = weights[:, None].expand_as(targets).flatten()
+        return common.HeadLoss.apply(hidden, self.gpt2.lm_head.weight, targets.flatten(), weights, self.dtype)
+
+
+# ---------------------------------------------------------------- Data
+
+SHARD_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 int32 that head a shard of llm.c
+
+
+def binary_tokens(path: Path, vocabulary: int) -> Iterator[np.ndarray]:
+    """The ids of a raw uint16 file or of a headed shard."""
+    require(path.suffix.lower() == ".bin", f"{path}: a token file cannot be read while gzipped; unpack it")
+    header, size = np.fromfile(path, "<i4", 256), path.stat().st_size
+    headed = len(header) > 0 and int(header[0]) in SHARD_TYPES
+    dtype, start = (np.dtype(SHARD_TYPES[int(header[0])]), 1024) if headed else (np.dtype("<u2"), 0)
+    count = int(header[2]) if headed and size >= start else max(0, size - start) // dtype.itemsize
+    whole = count and size == start + count * dtype.itemsize
+    require(whole, f"{path}: is empty or truncated ({size:,} bytes for {count:,} tokens); copy it again")
+    for first in range(0, count, 2**22):
+        ids = np.fromfile(path, dtype, 2**22, offset=start + first * dtype.itemsize)
+        problem = f"token {first + ids.argmax():,} has id {ids.max()}, outside the vocabulary of {vocabulary:,}"
+        require(ids.max() < vocabulary, f"{path}: {problem}; use the model whose tokenizer wrote it")
+        yield ids
+
+
+def text_pieces(path: Path, encoding: str, size: int = 20_000) -> Iterator[tuple[str, bool]]:
+    """Yield (text, whether a document ends there). A text file is one document, in pieces of about `size`."""
+    if common.holds_rows(path):
+        texts = (common.text_field(where, row) for where, row in common.read_rows(path, encoding))
+        yield from ((text, True) for text in texts if text.strip())
+        return
+    piece = ""
+    for _, line in common.read_lines(path, encoding):
+        words = line.rstrip()
+        # No token of GPT-2 runs from a word into the white space after it, so a cut there changes no id.
+        if len(piece) > size and words and line[len(words) :].startswith((" ", "\n")):
+            yield piece + words, False
+            piece, line = "", line[len(words) :]
+        piece += line
+    yield piece, True
+
+
+def corpus_tokens(files: list[Path], tokenizer: Any, vocabulary: int, encoding: str) -> Iterator[Any]:
+    for path in files:
+        if common.suffix(path) == ".bin":
+            yield from binary_tokens(path, vocabulary)
+            continue
+        for pieces in common.batched(text_pieces(path, encoding), 64):
+            encoded = tokenizer([text for text, _ in pieces], add_special_tokens=False)["input_ids"]
+            for ids, (_, ends) in zip(encoded, pieces, strict=True):
+                yield ids + [tokenizer.eos_token_id] * ends
+
+
+class Windows:
+    """A corpus as windows of `size` inputs and their targets. No target is in two windows."""
+
+    def __init__(
+        self, paths: list[str], flag_name: str, tokenizer: Any, vocabulary: int, size: int, cfg: Config
+    ) -> None:
+        files = common.data_files(paths, flag_name, (".txt", ".bin"))
+        key = ("tokens", common.tokenizer_key(tokenizer), vocabulary)
+        dtype = np.uint16 if vocabulary <= 2**16 else np.uint32
+        cache = common.Cache(cfg, files, key, dtype, corpus_tokens(files, tokenizer, vocabulary, cfg.encoding))
+        self.tokens, self.digest, self.size = cache.values, cache.digest, size
+        problem = f"{flag_name}: {files[0]} has {len(self.tokens):,} tokens, and one window needs {size + 1:,}"
+        require(len(self.tokens) > size, f"{problem}; add text or lower --block_size")
+
+    def __len__(self) -> int:
+        return (len(self.tokens) - 1) // self.size
+
+    def load(self, indices: list[int], device: torch.device) -> Tensor:
+        windows = [self.tokens[index * self.size : (index + 1) * self.size + 1] for index in indices]
+        return common.to_device(np.array(windows, np.int64), device)  # (B, T + 1)
+
+
+def load_lambada(cfg: Config, tokenizer: Any, positions: int) -> common.Cache:
+    """One array a passage: how many tokens its last word has, then the ids."""
+    files = common.data_files([cfg.lambada_data], "--lambada_data", ())
+
+    def passages() -> Iterator[list[int]]:
+        for where, row in (pair for path in files for pair in common.read_rows(path, cfg.encoding)):
+            context, _, word = common.text_field(where, row).rstrip().rpartition(" ")
+            before, last = tokenizer([context, " " + word], add_special_tokens=False)["input_ids"]
+            require(before and len(last) <= positions, f"{where}: needs a context, a space and a last word")
+            yield [len(last), *(before + last)[-positions - 1 :]]
+
+    return common.Cache(cfg, files, ("lambada", common.tokenizer_key(tokenizer), positions), np.int32, passages())
+
+
+# ---------------------------------------------------------------- Evaluation
+
+
+def validation_scores(gpt2: Any, valid: Windows, cfg: Config, world: World) -> dict[str, float]:
+    matrix = common.vocabulary_matrix(gpt2.lm_head.weight, world.dtype)
+    total = torch.zeros((), dtype=torch.float64, device=world.device)
+    for indices in common.batched(range(world.rank, len(valid), world.size), cfg.micro_batch_size):
+        windows = valid.load(indices, world.device)
+        hidden = hidden_states(gpt2, windows, world.dtype).flatten(0, 1)
+        total += common.head_scores(hidden, matrix, gpt2.config.vocab_size, windows[:, 1:].flatten())[0].sum()
+    dist.all_reduce(total)
+    loss = total / (len(valid) * valid.size)
+    return {"valid_loss": loss.item(), "perplexity": loss.exp().item()}
+
+
+def lambada_scores(gpt2: Any, passages: common.Cache, world: World) -> dict[str, float]:
+    """A last word is right if each of its tokens is the likeliest. The perplexity is per word."""
+    matrix = common.vocabulary_matrix(gpt2.lm_head.weight, torch.float32)  # in bf16 the top two would often tie
+    totals = torch.zeros(2, dtype=torch.float64, device=world.device)
+    for indices in common.batched(np.argsort(np.diff(passages.offsets), kind="stable")[world.rank :: world.size], 32):
+        rows = [torch.tensor(passages[index], dtype=torch.int64) for index in indices]
+        windows = nn.utils.rnn.pad_sequence([row[1:] for row in rows], batch_first=True).to(world.device)
+        scored = torch.zeros_like(windows, dtype=torch.bool)
+        for mask, row in zip(scored, rows, strict=True):
+            mask[len(row) - 1 - row[0] : len(row) - 1] = True
+        hidden = hidden_states(gpt2, windows, world.dtype)[scored[:, 1:]]
+        scores = common.head_scores(hidden, matrix, gpt2.config.vocab_size, windows[scored])
+        for losses, hits in scores.split([int(row[0]) for row in rows], dim=1):
+            totals += torch.stack([losses.sum(), hits.min()])
+    dist.all_reduce(totals)
+    loss, accuracy = totals / len(passages)
+    return {"lambada_accuracy": accuracy.item(), "lambada_perplexity": loss.exp().item()}
+
+
+@torch.no_grad()
+def evaluate(
+    gpt2: Any, tokenizer: Any, valid: Windows | None, lambada: common.Cache | None, cfg: Config, world: World
+) -> dict[str, Any]:
+    gpt2.eval()
+    scores: dict[str, Any] = validation_scores(gpt2, valid, cfg, world) if valid else {}
+    with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
+        scores |= lambada_scores(gpt2, lambada, world) if lambada else {}
+        torch.manual_seed(cfg.seed)
+        start = torch.tensor([[tokenizer.eos_token_id]], device=world.device)
+        length = min(32, gpt2.config.n_positions)
+        sample = gpt2.generate(
+            start, attention_mask=torch.ones_like(start), do_sample=True, top_k=40, max_length=length
+        )
+    gpt2.train()
+    return scores | {"sample": tokenizer.decode(sample[0, 1:])}
+
+
+def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
+    """A plain GPT-2: the generator stays behind in the checkpoints."""
+    if dist.get_rank() == 0:
+        with common.whole_folder(Path(cfg.output_dir, name)) as folder:
+            gpt2.save_pretrained(folder, state_dict={k: v for k, v in gpt2.state_dict().items() if "drop" not in k})
+            tokenizer.save_pretrained(folder)
+
+
+# ---------------------------------------------------------------- Training
+
+
+def build_model(cfg: Config, config: Any) -> Any:
+    config.attn_pdrop = 0.0  # in no arm: it would leave the fused kernel
+    config.embd_pdrop = config.resid_pdrop = 0.0 if cfg.dropout_mode == "none" else cfg.dropout
+    gpt2 = common.load_model(cfg, AutoModelForCausalLM, config)
+    for name, weight in gpt2.named_parameters():
+        if cfg.from_scratch and name.endswith("c_proj.weight"):  # as in the paper; some transformers releases skip it
+            nn.init.normal_(weight, std=config.initializer_range / math.sqrt(2 * config.n_layer))
+    return gpt2
+
+
+def build_optimizers(gpt2: Any, cfg: Config, world: World) -> list[torch.optim.Optimizer]:
+    """Call before the adversary is installed: it has an optimiser of its own."""
+    matrices = {p: None for p in gpt2.transformer.h.parameters() if p.ndim == 2 and cfg.optimizer == "muon"}
+    groups = common.decay_groups((p for p in gpt2.parameters() if p not in matrices), cfg.weight_decay)
+    adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
+    if not matrices:
+        return [adamw]
+    if not common.has_bf16(world.device):
+        common.say("notice: Muon orthogonalises in bf16, which this hardware lacks; its steps will be slow")
+    # This scaling lets Muon share AdamW's rate, and does not mind that GPT-2 stores its matrices transposed.
+    return [adamw, torch.optim.Muon(list(matrices), weight_decay=cfg.weight_decay, adjust_lr_fn="match_rms_adamw")]
+
+
+def batch_backward(
+    model: Any, sites: list[AdversarialDropout], batch: list[tuple[Tensor, Tensor]], targets: int, scaler: Any
+) -> Tensor:
+    """Put the global batch's gradient in `.grad`. Returns this rank's part of the mean loss and of the drop rate."""
+    model.zero_grad(set_to_none=False)
+    totals = batch[0][1].new_zeros(2)
+    for number, (windows, weights) in enumerate(batch, 1):
+        if sites:
+            sites[0].generator.token_weight = scaler.scale(weights / targets)[:, None, None]
+        with model.no_sync() if number < len(batch) else nullcontext():
+            loss = model(windows, weights) / targets
+            scaler.scale(loss).backward()
+        totals[0] += loss.detach()
+        if sites:
+            totals[1] += (
+                torch.stack([site.dropped for site in sites]).mean(0) @ weights * (windows.shape[1] - 1) / targets
+            )
+    return totals
+
+
+def main() -> None:
+    cfg = common.parse_flags(Config, __doc__)
+    config = common.load_config(cfg)
+    require(config.model_type == "gpt2", f"--model_name_or_path must be a GPT-2, not a {config.model_type}")
+    block_size = cfg.block_size or config.n_positions
+    require(
+        block_size <= config.n_positions, f"--block_size must be at most the model's {config.n_positions} positions"
+    )
+    tokenizer = common.load_tokenizer(cfg, config)
+    common.use_sample(cfg, "prose", common.sample_prose())
+    valid = lambada = None
+    train = Windows(cfg.train_data, "--train_data", tokenizer, config.vocab_size, block_size, cfg)
+    if cfg.valid_data:
+        valid = Windows(cfg.valid_data, "--valid_data", tokenizer, config.vocab_size, block_size, cfg)
+    if cfg.lambada_data:
+        lambada = load_lambada(cfg, tokenizer, config.n_positions)
+
+    world = common.join_ranks(cfg)
+    stop = common.StopFlag()
+    fixed = {name: getattr(cfg, name) for name in ("global_batch_size", "optimizer", "dropout_mode")}
+    checkpoints = common.Checkpoints(cfg, world, train_data=train.digest, block_size=block_size, **fixed)
+    steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
+    idle = {
+        "max_epochs": cfg.max_steps is not None,
+        "dropout": cfg.dropout_mode == "none",
+        "gen_lr gen_steps": cfg.dropout_mode != "agd",
+        "eval_steps": not (valid or lambada),
+    }
+    log = common.Log(cfg, world, checkpoints.step, steps, len(train), f"windows of {block_size:,} tokens", idle)
+
+    gpt2 = build_model(cfg, config).to(world.device)
+    parameters, optimizers = list(gpt2.parameters()), build_optimizers(gpt2, cfg, world)
+    scheduled = list(optimizers)  # the generator's rate is fixed
+    feeders = install_adversary(gpt2, cfg.dropout) if cfg.dropout_mode == "agd" else {}
+    sites = list(feeders)
+    adversary = list(nn.ModuleList(sites).parameters())
+    if adversary:
+        optimizers.append(torch.optim.AdamW(adversary, cfg.gen_lr, fused=True))
+    if cfg.compile:
+        common.compile_blocks(gpt2)
+    model = common.replicate(NextTokenLoss(gpt2, world.dtype), world)
+    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+    checkpoints.attach(gpt2, optimizers, scaler)
+    targets, max_norm = cfg.global_batch_size * block_size, cfg.max_grad_norm or math.inf
+
+    if (valid or lambada) and checkpoints.step == 0:
+        log.evaluation(0, evaluate(gpt2, tokenizer, valid, lambada, cfg, world))
+    for step in range(checkpoints.step + 1, steps + 1):
+        common.seed_step(cfg.seed, step, world.rank)
+        indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
+        shares = common.micro_batches(indices, cfg.micro_batch_size, world)
+        batch = [(train.load(share, world.device), weights) for share, weights in shares]
+        for _ in range(cfg.gen_steps if adversary else 0):  # the same pass, but only the generator moves
+            batch_backward(model, sites, batch, targets, scaler)
+            scaler.unscale_(optimizers[-1])
+            nn.utils.clip_grad_norm_(adversary, max_norm)
+            scaler.step(optimizers[-1])
+            scaler.update()
+        totals = batch_backward(model, sites, batch, targets, scaler)
+        for optimizer in optimizers:
+            scaler.unscale_(optimizer)
+        norm = nn.utils.clip_grad_norm_(parameters, max_norm)
+        gen_norm = nn.utils.clip_grad_norm_(adversary, max_norm) if adversary else norm
+
+        norms = torch.stack([norm, gen_norm]) / world.size
+        totals = torch.cat([totals, norms, totals.new_full((1,), stop.raised and step < steps)])
+        dist.all_reduce(totals)
+        loss, drop_rate, grad_norm, gen_grad_norm, stopping = totals.tolist()  # the step's one wait for the device
+        common.require_finite(step, grad_norm + gen_grad_norm, scaler)
+        lr = common.learning_rate(step, steps, cfg.warmup, cfg.lr, cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr)
+        for group in (group for optimizer in scheduled for group in optimizer.param_groups):
+            group["lr"] = lr
+        if math.isfinite(grad_norm + gen_grad_norm):  # else fp16 overflowed, and every optimiser skips this step
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+            for site, weight in feeders.items():
+                site.observe(weight)
+        scaler.update()
+
+        of_agd = {"drop_rate": drop_rate, "gen_grad_norm": gen_grad_norm} if adversary else {}
+        log.train(step, block_size, loss=loss, grad_norm=grad_norm, lr=lr, **of_agd)
+        if (valid or lambada) and common.due(step, cfg.eval_steps, steps):
+            log.evaluation(step, scores := evaluate(gpt2, tokenizer, valid, lambada, cfg, world))
+            if valid and checkpoints.improved(scores["valid_loss"]):
+                export(gpt2, tokenizer, cfg, "best")
+        if stopping or common.due(step, cfg.save_steps, steps):
+            checkpoints.save(step, stopping > 0)
+        if stopping:
+            return log.close(finished=False)
+    export(gpt2, tokenizer, cfg, "final")
+    log.close(finished=True)
+
+
+if __name__ == "__main__":
+    main()
