@@ -1,0 +1,749 @@
+"""Train a GPT-2 that reads and writes pictures of text, with no tokenizer.
+
+Text is drawn as one long strip and cut into patches. A linear layer takes each patch into a GPT-2, and a second one
+predicts the next patch: its pixels, or its latent under a small frozen autoencoder (the coder). Predicting pixels one
+by one blends all possible next letters into mush, so there is also a mixture head, which weighs K learned patch
+templates, trains on the exact likelihood, and writes by drawing one template.
+Tai, Liao, Suglia and Vergari, 2024 (PIXAR): https://arxiv.org/abs/2401.03321
+
+    python latent_gpt2.py --from_scratch --config_overrides n_layer=3,n_embd=128,n_head=4 --max_seq_length 128 \\
+        --monospace --patch_width 16 --binary --head mixture --lr 3e-3 --max_steps 500 --output_dir out/pixels
+    python latent_gpt2.py --backbone_path out/pixels/final --prompt "Return the " --output_dir out/pixels
+
+Shapes: B strips, T patches, P pixels of a patch, Z what the GPT-2 takes in (pixels or a latent), K templates.
+"""
+
+import hashlib
+import io
+import json
+import math
+import os
+import re
+import unicodedata
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from PIL import Image, ImageDraw, ImageFont, features
+from torch import Tensor, nn
+from transformers import AutoModel, DynamicCache
+
+import common
+from common import World, flag, require
+
+
+@dataclass
+class Config(common.Flags):
+    model: Literal["LatentGPT2"] = flag("LatentGPT2", "the one architecture")
+    model_name_or_path: str = flag("gpt2", "a GPT-2, or a folder that this script saved", "--backbone_path")
+    exp_type: str = flag("", "names the run, and its folder under out/ where --output_dir is not given")
+    output_dir: str = flag("", "where the run's files go")
+    train_data: list[str] = flag([], "files or folders; with none, a built-in sample", "--dataset_paths")
+    stage: Literal[0, 1, 2] = flag(2, "0 trains the coder, 1 the two projections, 2 everything")
+    head: Literal["plain", "mixture"] = flag("plain", "mixture needs --binary and no coder")
+    templates: int = flag(256, "patch templates of the mixture head")
+    coder_path: str = flag("", "a stage 0 folder; the GPT-2 then predicts its latents")
+    latent_dim: int = flag(24, "size of the latent that stage 0 learns")
+    half_coder: bool = flag(False, "run the frozen coder in half precision")
+
+    render_path: str = flag("", "folder in which --font_file is looked up first")
+    font_file: str = flag("", "a font's path or installed file name; by default Pillow's own")
+    font_size: float = flag(8.0, "in points")
+    dpi: int = flag(180, "pixels in 72 points")
+    pixels_per_patch: int = flag(24, "height of the strip")
+    patch_width: int | None = flag(None, "by default patches are square")
+    max_seq_length: int = flag(529, "patches in a strip")
+    binary: bool = flag(False, "pixels are 0 or 1, and the loss is cross-entropy")
+    monospace: bool = flag(False, "one character a patch, which lets the built-in reader read")
+    max_missing_share: float = flag(0.01, "refuse a corpus in which the font lacks more than this share")
+    mp_workers: int = flag(0, "threads that render ahead of the step")
+
+    max_steps: int = flag(1000, "length of the run; 0 only evaluates", "--total_steps")
+    global_batch_size: int = flag(16, "strips in a step, over all ranks", "--batch_size")
+    micro_batch_size: int = flag(8, "strips in one pass of one rank", "--sub_size")
+    optim: Literal["AdamW", "adamw"] = flag("AdamW", "the one optimiser")
+    lr: float = flag(1.5e-4, "peak learning rate; it falls on a cosine to a tenth")
+    beta1: float = flag(0.9, "AdamW's first beta")
+    beta2: float = flag(0.95, "AdamW's second beta")
+    weight_decay: float = flag(0.05, "decay of matrices; biases and norms have none", "--decay")
+    dropout: float = flag(0.0, "dropout rate of the GPT-2")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = flag(
+        "auto", "auto is bf16 where it is fast", "--mix_precision"
+    )
+    save_steps: int = flag(1000, "steps between checkpoints; 0 is only at the end", "--save_freq")
+    best_save_freq: int = flag(0, "steps between looks at whether best/ has been beaten")
+    num_gpu_per_node: int | None = flag(None, "checked against the launch")
+    num_node: int | None = flag(None, "checked against the launch")
+
+    prompt: str | None = flag(None, "do not train: continue this text with the saved model in --backbone_path")
+    new_patches: int = flag(96, "length of a continuation")
+    temperature: float = flag(0.7, "of the mixture head's draws; 0 takes the likeliest template")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.output_dir = self.output_dir or os.path.join("out", self.exp_type or "latent_gpt2")
+        self.at_least(0, "max_missing_share mp_workers beta1 beta2 best_save_freq temperature")
+        self.at_least(1, "templates font_size dpi patch_width global_batch_size micro_batch_size new_patches")
+        self.at_least(2, "latent_dim pixels_per_patch max_seq_length")
+        require(max(self.beta1, self.beta2) < 1, "--beta1 and --beta2 must be below 1")
+        ranks = int(os.environ.get("WORLD_SIZE", 1))
+        local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        for name, real in (("num_gpu_per_node", local), ("num_node", ranks // local)):
+            require(
+                getattr(self, name) in (None, real), f"--{name} is {getattr(self, name)}, but the launch has {real}"
+            )
+
+
+# ---------------------------------------------------------------- The method: drawing and reading
+
+# Letters of these scripts change shape with their neighbours, so they are drawn a word at a time.
+SHAPED = "\u0590-\u109f\u1100-\u11ff\u1780-\u18af\u1900-\u1cff\u200c\u200d\ua800-\uabff\ufb1d-\ufdff\ufe70-\ufefc"
+ACCENTS = "\u0300-\u036f"
+NEEDS_SHAPING, UNIT = re.compile(f"[{SHAPED}{ACCENTS}]"), re.compile(f"[{SHAPED}]{{1,80}}|.[{ACCENTS}]{{0,8}}")
+UNREADABLE = "\ufffd"
+
+
+class Renderer:
+    """Draws text `height` pixels high. Pixels are bytes, column by column, so to draw is to join cached glyphs."""
+
+    def __init__(
+        self, font: bytes, size: float, height: int, patch_width: int, binary: bool = False, monospace: bool = False
+    ) -> None:
+        self.font_bytes, self.font = font, ImageFont.truetype(io.BytesIO(font), size)
+        self.height, self.patch_width, self.binary, self.monospace = height, patch_width, binary, monospace
+        self.patch_pixels = height * patch_width
+        _, top, _, bottom = self.font.getbbox("Hbgy|中", anchor="ls")
+        self.baseline = round((height - top - bottom) / 2)
+        self.pinned: dict[str, bytes] = {}  # glyphs as a saved model saw them, whatever FreeType would draw today
+        self.glyph = lru_cache(maxsize=100_000)(lambda unit: self.pinned.get(unit) or self.draw_unit(unit))
+
+    def draw_unit(self, unit: str) -> bytes:
+        """A cell wide enough for all the ink, so that no glyph touches the pixels before it."""
+        left, _, right, _ = self.font.getbbox(unit, anchor="ls")
+        image = Image.new("L", (max(1, math.ceil(right - min(0, left))), self.height))
+        ImageDraw.Draw(image).text((-min(0, left), self.baseline), unit, 255, self.font, "ls")
+        if self.monospace:  # centred, and squeezed if it is too wide
+            image = image.resize((min(image.width, self.patch_width), self.height), Image.Resampling.BOX)
+            margin = (self.patch_width - image.width) // 2
+            image = image.crop((-margin, 0, self.patch_width - margin, self.height))
+        columns = np.asarray(image).T
+        return ((columns > 100) * np.uint8(255) if self.binary else columns).tobytes()
+
+    def units(self, text: str) -> Sequence[str]:
+        return text if self.monospace or not NEEDS_SHAPING.search(text) else UNIT.findall(text)
+
+    def draw(self, text: str) -> bytes:
+        return b"".join(map(self.glyph, self.units(text)))
+
+    def patches(self, text: str, skip: int = 0) -> np.ndarray:
+        """uint8 (T, P), less the first `skip` bytes. A line break ends a patch, and adds the solid separator."""
+        drawn = [self.draw(document) for document in text.split("\n")]
+        drawn[0] = drawn[0][skip:]
+        strip = (b"\xff" * self.patch_pixels).join(part + bytes(-len(part) % self.patch_pixels) for part in drawn)
+        return np.frombuffer(strip, np.uint8).reshape(-1, self.patch_pixels)
+
+    def missing(self, characters: Iterable[str]) -> list[str]:
+        """Those that the font draws as it draws a character that does not exist."""
+        font = self.font.font_variant(font=io.BytesIO(self.font_bytes), layout_engine=ImageFont.Layout.BASIC)
+        box = bytes(font.getmask("\U0010ffff"))
+        return [c for c in characters if c not in " \n\u200c\u200d" and bytes(font.getmask(c)) == box]
+
+
+class Reader:
+    """Reads monospaced patches as their nearest glyphs. Of characters that look the same, the first is taken."""
+
+    def __init__(self, renderer: Renderer, alphabet: str) -> None:
+        glyphs = {renderer.patches(c).tobytes(): c for c in reversed(" \n" + alphabet)}
+        self.alphabet = list(glyphs.values())
+        self.glyphs = np.stack([np.frombuffer(glyph, np.uint8) for glyph in glyphs]) / 255
+
+    def read(self, patches: np.ndarray) -> str:
+        """Patches (T, P) from 0 to 1. One that is not much nearer to one glyph than to any other is unreadable."""
+        distances = (patches**2).sum(1)[:, None] - 2 * patches @ self.glyphs.T + (self.glyphs**2).sum(1)
+        nearest, second = np.partition(distances, 1)[:, :2].T
+        clean = nearest < second / 3
+        return "".join(self.alphabet[i] if ok else UNREADABLE for i, ok in zip(distances.argmin(1), clean, strict=True))
+
+
+# ---------------------------------------------------------------- The method: predicting
+
+
+def patch_loss(output: Tensor, target: Tensor, binary: bool) -> Tensor:
+    """The mean over a patch: cross-entropy of logits for binary pixels, else squared error."""
+    loss: Any = F.binary_cross_entropy_with_logits if binary else F.mse_loss
+    return loss(output.to(target.dtype), target, reduction="none").mean(dim=-1)
+
+
+class PlainHead(nn.Module):
+    """Predicts each pixel, or each number of a latent, on its own."""
+
+    def __init__(self, width: int, size: int, binary: bool) -> None:
+        super().__init__()
+        self.linear, self.binary = nn.Linear(width, size), binary
+
+    def start_from(self, data: Tensor) -> None:
+        self.linear.weight.zero_()
+        self.linear.bias.copy_(data.mean(0).logit(1e-4) if self.binary else data.mean(0))
+
+    def loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+        return patch_loss(self.linear(hidden), target, self.binary)
+
+    def predict(self, hidden: Tensor, temperature: float) -> Tensor:
+        return self.linear(hidden).sigmoid() if self.binary else self.linear(hidden)
+
+
+class MixtureHead(nn.Module):
+    """p(patch) = sum over k of weight_k(hidden) * product over pixels of Bernoulli(pixel | template_k)."""
+
+    GAIN = 10.0  # templates have to reach logits near ±10, at the learning rate of weights that are near 0.02
+
+    def __init__(self, width: int, size: int, templates: int) -> None:
+        super().__init__()
+        self.linear, self.templates = nn.Linear(width, templates), nn.Parameter(torch.zeros(templates, size))
+
+    def start_from(self, data: Tensor) -> None:
+        """From distinct patches. From noise, one template wins every patch and the others never learn."""
+        _, first = np.unique(np.packbits(data.numpy() > 0.5, axis=1), axis=0, return_index=True)
+        self.templates.copy_(data[np.resize(np.sort(first), len(self.templates))] - 0.5)
+
+    def loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+        """The exact negative log-likelihood, per pixel."""
+        log_weights, logits = self.linear(hidden).to(target.dtype).log_softmax(dim=-1), self.GAIN * self.templates
+        with torch.autocast(target.device.type, enabled=False):  # two large sums that nearly cancel
+            log_fits = target @ logits.T - F.softplus(logits).sum(dim=1)  # (B, T, K)
+        # Shares below e^-60 change no sum, but as denormal numbers they would slow a CPU's backward pass many times.
+        joint = log_weights + log_fits
+        joint = joint.maximum(joint.detach().amax(dim=-1, keepdim=True) - 60)
+        return -joint.logsumexp(dim=-1) / target.shape[-1]
+
+    def predict(self, hidden: Tensor, temperature: float) -> Tensor:
+        scores = self.linear(hidden)
+        gumbel = -torch.empty_like(scores).exponential_().log()
+        return (self.GAIN * self.templates[(scores + temperature * gumbel).argmax(dim=-1)]).sigmoid()
+
+
+class Coder(nn.Module):
+    """An autoencoder of single patches. Its latents are normalised to mean 0 and variance 1."""
+
+    def __init__(self, pixels: int, latent: int, binary: bool) -> None:
+        super().__init__()
+        normalise = nn.LayerNorm(latent, elementwise_affine=False)
+        self.encoder = nn.Sequential(nn.Linear(pixels, 512), nn.GELU(), nn.Linear(512, latent), normalise)
+        self.decoder = nn.Sequential(nn.Linear(latent, 512), nn.GELU(), nn.Linear(512, pixels))
+        self.binary = binary
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """The loss of each patch (B, T)."""
+        return patch_loss(self.decoder(self.encoder(patches)), patches, self.binary)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.decoder(latents).sigmoid() if self.binary else self.decoder(latents)
+
+    def predict(self, patches: Tensor) -> Tensor:
+        return self.decode(self.encoder(patches)).clamp(0, 1)
+
+
+class LatentGPT2(nn.Module):
+    def __init__(
+        self, backbone: Any, head: PlainHead | MixtureHead, size: int, coder: Coder | None, cfg: Config
+    ) -> None:
+        super().__init__()
+        self.backbone, self.head, self.coder = backbone, head, coder
+        self.embed = nn.Linear(size, backbone.config.n_embd)
+        self.binary, self.half_coder = cfg.binary, cfg.half_coder
+
+    def encode(self, patches: Tensor) -> Tensor:
+        """What the GPT-2 takes in and predicts (B, T, Z)."""
+        if self.coder is None:
+            return patches
+        half = torch.float16 if patches.is_cuda else torch.bfloat16
+        with torch.autocast(patches.device.type, half, enabled=self.half_coder):
+            return self.coder.encoder(patches).to(patches.dtype)
+
+    def states(self, inputs: Tensor, cache: Any = None) -> Tensor:
+        embedded = self.embed(inputs).to(inputs.dtype)
+        # The cache goes in by position, since its name differs between transformers releases.
+        return self.backbone(None, cache, inputs_embeds=embedded, use_cache=cache is not None).last_hidden_state
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """The loss of each patch but the first, given those before it (B, T - 1)."""
+        inputs = self.encode(patches)
+        return self.head.loss(self.states(inputs[:, :-1]), inputs[:, 1:])
+
+    def predict(self, patches: Tensor, temperature: float = 0.0, cache: Any = None) -> Tensor:
+        """The patch that follows each of `patches`, from 0 to 1."""
+        output = self.head.predict(self.states(self.encode(patches), cache), temperature)
+        return (self.coder.decode(output) if self.coder else output).clamp(0, 1)
+
+    def generate(self, prompt: Tensor, count: int, temperature: float) -> Tensor:
+        """`count` patches that continue `prompt` (B, T, P). Each is fed back with the values of a training patch."""
+        cache, patches = DynamicCache(), [prompt]
+        for _ in range(count):
+            patch = self.predict(patches[-1], temperature, cache)[:, -1:]
+            patches.append(patch.round() if self.binary else patch)
+        return torch.cat(patches[1:], dim=1)
+
+
+# ---------------------------------------------------------------- Data
+
+WORD = re.compile(r"[^\W\d_]+")
+
+
+def clean(text: str) -> str:
+    """White space collapsed, accents composed, and marks that have no ink removed."""
+    return " ".join(unicodedata.normalize("NFC", re.sub("[\u00ad\u200b\u200e\u200f\ufeff]", "", text)).split())
+
+
+def corpus_text(files: list[Path], encoding: str) -> Iterator[str]:
+    """The text in pieces, with a lone line break after each row or paragraph."""
+    for path in files:
+        rows, inside = common.holds_rows(path), False
+        texts = (common.text_field(where, row) for where, row in common.read_rows(path, encoding))
+        for text in map(clean, texts if rows else (line for _, line in common.read_lines(path, encoding))):
+            if text:
+                yield " " * inside + text
+                inside = True
+            if inside and (rows or not text):
+                yield "\n"
+                inside = False
+        if inside:
+            yield "\n"
+
+
+def pack(texts: Iterable[str], renderer: Renderer, length: int, counts: Counter[str]) -> Iterator[np.ndarray]:
+    """Cut the endless strip every `length` patches, and yield what it takes to draw each part again.
+
+    That is two int32, the bytes of the first glyphs that lie before the cut and the number of patches, then the text.
+    `counts` gets the characters, and the words with a space before them.
+    """
+    P, text, skip, filled = renderer.patch_pixels, "", 0, 0
+
+    def record() -> np.ndarray:
+        header = np.array([skip, min(length, math.ceil(filled / P))], np.int32)
+        return np.frombuffer(header.tobytes() + text.encode(), np.uint8)
+
+    for piece in texts:
+        counts.update(piece)
+        if len(counts) < 200_000:
+            counts.update(" " + word for word in WORD.findall(piece.lower()))
+        if piece == "\n":  # blank up to the end of the patch, then the separator
+            parts: Iterable[tuple[str, int]] = [("", -filled % P), ("\n", P)]
+        else:
+            runs = map("".join, common.batched(renderer.units(piece), 32))
+            parts = ((run, len(renderer.draw(run))) for run in runs)
+        for run, size in parts:
+            text, filled = text + run, filled + size
+            while filled >= length * P:
+                yield record()
+                filled -= length * P
+                text, skip = (run, size - filled) if filled else ("", 0)
+    if filled > P:
+        yield record()
+
+
+class Strips:
+    """A corpus as strips of --max_seq_length patches, drawn when they are asked for."""
+
+    def __init__(self, paths: list[str], flag_name: str, renderer: Renderer, cfg: Config) -> None:
+        self.renderer, self.length = renderer, cfg.max_seq_length
+        files, counts = common.data_files(paths, flag_name), Counter[str]()
+        settings = [getattr(cfg, name) for name in DRAWING]
+        key = (
+            "strips",
+            renderer.font_bytes,
+            renderer.pinned,
+            settings,
+            self.length,
+            Image.__version__,
+            features.check("raqm"),
+        )
+        records = pack(corpus_text(files, cfg.encoding), renderer, self.length, counts)
+        self.cache = common.Cache(cfg, files, key, np.uint8, records, counts)
+        require(len(self), f"{flag_name}: {files[0]} holds no text")
+        characters = {c: count for c, count in self.cache.counts.most_common() if len(c) == 1}
+        self.words = {word[1:] for word in self.cache.counts if len(word) > 1}
+        self.characters, missing = sum(characters.values()), renderer.missing(characters)
+        self.alphabet = "".join(c for c in characters if c not in missing and c != "\n")
+        if missing:
+            share = sum(characters[c] for c in missing) / self.characters
+            named = ", ".join(f"{c!r} x {characters[c]:,}" for c in missing[:10])
+            problem = f"{flag_name}: the font lacks {len(missing):,} characters, {share:.2%} of the text ({named})"
+            require(share <= cfg.max_missing_share, f"{problem}; give a --font_file that has them")
+            common.say(f"notice: {problem}")
+        shaped = sum(count for c, count in characters.items() if NEEDS_SHAPING.match(c)) / self.characters
+        can_shape = cfg.monospace or features.check("raqm") or shaped <= cfg.max_missing_share
+        require(can_shape, f"{flag_name}: this script needs shaping, and Pillow has no Raqm; install libfribidi")
+
+    def __len__(self) -> int:
+        return len(self.cache)
+
+    def count(self, index: int) -> int:
+        """The patches of a strip. Only the corpus's last is short."""
+        return int(np.frombuffer(self.cache[index][:8].tobytes(), np.int32)[1])
+
+    def draw(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """uint8 patches (B, T, P), and which of them are text and not padding (B, T)."""
+        strips = np.zeros((len(indices), self.length, self.renderer.patch_pixels), np.uint8)
+        for strip, record in zip(strips, (self.cache[index].tobytes() for index in indices), strict=True):
+            patches = self.renderer.patches(record[8:].decode(), int(np.frombuffer(record, np.int32, 1)[0]))
+            strip[: len(patches)] = patches[: self.length]
+        return strips, np.arange(self.length) < np.array([[self.count(index)] for index in indices])
+
+    def sample(self) -> Tensor:
+        """About 20,000 patches (N, P), from all over the corpus."""
+        strips, real = self.draw(np.random.default_rng(0).permutation(len(self))[: 1 + 20_000 // self.length].tolist())
+        return torch.from_numpy(strips[real]) / 255
+
+
+def ahead(function: Callable[[int], Any], steps: range, workers: int) -> Iterator[Any]:
+    """map(function, steps), kept `workers` steps ahead. Threads will do: drawing is mostly copying."""
+    if not workers:
+        yield from map(function, steps)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        pending = deque(pool.submit(function, step) for step in steps[:workers])
+        for index in range(len(steps)):
+            pending.extend(pool.submit(function, step) for step in steps[index + workers : index + workers + 1])
+            yield pending.popleft().result()
+
+
+# ---------------------------------------------------------------- Saved models
+
+DRAWING = ("font_size", "dpi", "pixels_per_patch", "patch_width", "binary", "monospace")
+
+
+def find_font(cfg: Config) -> bytes:
+    if not cfg.font_file:
+        return ImageFont.load_default(10).font_bytes  # type: ignore[union-attr]
+    inside = Path(cfg.render_path, cfg.font_file)
+    try:
+        return Path(str(ImageFont.truetype(inside if inside.is_file() else cfg.font_file).path)).read_bytes()
+    except OSError:
+        common.fail(
+            f"--font_file {cfg.font_file} is not a font in --render_path, at that path or among those installed"
+        )
+
+
+def read_saved(folder: str) -> dict[str, Any]:
+    """What `export` put beside the backbone; empty for any other folder or name."""
+    if not Path(folder, "pixels.json").exists():
+        return {}
+    try:
+        saved = json.loads(Path(folder, "pixels.json").read_text())
+        require(saved["format"] <= common.FORMAT, f"{folder} was written by a newer release; upgrade to load it")
+        return (
+            saved
+            | torch.load(Path(folder, "pixels.pt"), weights_only=True)
+            | {"font": Path(folder, "font.ttf").read_bytes()}
+        )
+    except Exception as error:  # a damaged file fails in many ways
+        common.fail(f"{folder} is damaged or incomplete ({error}); copy all of it again")
+
+
+def build_renderer(cfg: Config, saved: dict[str, Any]) -> Renderer:
+    """A saved model or coder decides how text is drawn. Flags may repeat its settings, but not contradict them."""
+    for name, value in saved.get("flags", {}).items():
+        given = getattr(cfg, name)
+        require(name not in cfg.given or given == value, f"--{name} is {given}, but the saved model has {value}")
+        setattr(cfg, name, value)
+    font = saved["font"] if saved and not cfg.font_file else find_font(cfg)
+    require(font == saved.get("font", font), "--font_file is not the saved model's font; leave the flag out")
+    cfg.patch_width = cfg.patch_width or cfg.pixels_per_patch
+    size = cfg.font_size * cfg.dpi / 72
+    fits = 4 <= size <= 1.1 * cfg.pixels_per_patch
+    require(fits, f"--font_size and --dpi give {size:.3g} pixels; that must be from 4 to about --pixels_per_patch")
+    renderer = Renderer(font, size, cfg.pixels_per_patch, cfg.patch_width, cfg.binary, cfg.monospace)
+    renderer.pinned = {c: glyph.numpy().tobytes() for c, glyph in saved.get("glyphs", {}).items()}
+    return renderer
+
+
+def build_model(cfg: Config, renderer: Renderer, saved: dict[str, Any], sample: Tensor | None) -> Coder | LatentGPT2:
+    """`saved` is an earlier stage, a coder, or nothing. A head that it does not hold starts from `sample`."""
+    torch.manual_seed(cfg.seed)
+    weights, size = saved.get("weights", {}), renderer.patch_pixels
+    if cfg.stage == 0:
+        return Coder(size, cfg.latent_dim, cfg.binary)
+    coder = None
+    if any(name.startswith("coder.") for name in weights):
+        coder, size = Coder(size, cfg.latent_dim, cfg.binary).requires_grad_(False), cfg.latent_dim
+    require(cfg.head == "plain" or (cfg.binary and not coder), "--head mixture needs --binary, and no --coder_path")
+    config = common.load_config(cfg)
+    require(config.model_type == "gpt2", f"--backbone_path must be a GPT-2, not a {config.model_type}")
+    require(cfg.max_seq_length <= config.n_positions, f"--max_seq_length must be at most {config.n_positions}")
+    if cfg.from_scratch:
+        config.vocab_size, config.bos_token_id, config.eos_token_id = 1, 0, 0
+    backbone = common.load_model(cfg, AutoModel, config).requires_grad_(cfg.stage == 2)
+    backbone.wte.requires_grad_(False)  # there are no tokens
+    width = config.n_embd
+    head = (
+        MixtureHead(width, size, cfg.templates)
+        if cfg.head == "mixture"
+        else PlainHead(width, size, cfg.binary and not coder)
+    )
+    model = LatentGPT2(backbone, head, size, coder, cfg)
+    model.load_state_dict(weights, strict=False)
+    if "embed.weight" not in weights and sample is not None:
+        with torch.no_grad():
+            head.start_from(model.encode(sample))
+    return model
+
+
+def export(model: Coder | LatentGPT2, renderer: Renderer, alphabet: str, cfg: Config, name: str) -> None:
+    """The backbone as a Hugging Face folder, and beside it all else that writing needs."""
+    if dist.get_rank() > 0:
+        return
+    settings = [*DRAWING, "latent_dim"] + ["head", "templates"] * (cfg.stage > 0)
+    about = {"format": common.FORMAT, "stage": cfg.stage, "strip": cfg.max_seq_length, "alphabet": alphabet}
+    weights = model.state_dict(prefix="coder." if cfg.stage == 0 else "")
+    tensors = {
+        "weights": {key: weight.cpu() for key, weight in weights.items() if not key.startswith("backbone.")},
+        "glyphs": {c: torch.frombuffer(bytearray(renderer.glyph(c)), dtype=torch.uint8) for c in alphabet},
+    }
+    with common.whole_folder(Path(cfg.output_dir, name)) as folder:
+        if isinstance(model, LatentGPT2):
+            model.backbone.save_pretrained(folder)
+        torch.save(tensors, folder / "pixels.pt")
+        (folder / "pixels.json").write_text(json.dumps(about | {"flags": {key: getattr(cfg, key) for key in settings}}))
+        (folder / "font.ttf").write_bytes(renderer.font_bytes)
+
+
+# ---------------------------------------------------------------- Evaluation and writing
+
+
+def picture(sections: list[tuple[str, Tensor]], height: int, width: int = 768) -> Image.Image:
+    """Labelled strips (T, P), wrapped into rows, dark on light."""
+    blocks = []
+    for label, patches in sections:
+        caption = Image.new("L", (width, 20), 225)
+        ImageDraw.Draw(caption).text((4, 3), label, 60, ImageFont.load_default(12))
+        columns = F.pad(patches.flatten(), (0, -patches.numel() % (width * height))).view(-1, width, height)
+        blocks += [np.asarray(caption), (255 - 255 * columns.mT.flatten(0, 1)).byte().cpu().numpy()]
+    return Image.fromarray(np.concatenate(blocks))
+
+
+def writing_scores(texts: list[str], words: set[str]) -> dict[str, float]:
+    """Blanks are not glyphs, and the cut words at both ends of a text are not words. Nothing written scores 0."""
+    glyphs = [c for text in texts for c in text if not c.isspace()]
+    written = [word.lower() for text in texts for word in re.findall(rf"(?:[^\W\d_]|{UNREADABLE})+", f"x{text}x")[1:-1]]
+    return {
+        "legibility": sum(c != UNREADABLE for c in glyphs) / max(1, len(glyphs)),
+        "real_words": sum(word in words for word in written) / max(1, len(written)),
+        "distinct_words": len(words.intersection(written)) / max(1, len(written)),
+    }
+
+
+def validation_scores(model: Any, valid: Strips, sample: Tensor, cfg: Config, world: World) -> dict[str, float]:
+    """The loss, beside those of always predicting a blank patch and always predicting the mean patch."""
+    encode = model.encode if cfg.stage else lambda patches: patches
+    binary = cfg.binary and not getattr(model, "coder", None)
+    guesses = [encode(torch.zeros_like(sample[:1])), encode(sample).mean(0)]
+    if binary:  # certainty of a blank has no finite loss, so this guess is the overall share of ink
+        guesses = [sample.mean().logit(1e-4), guesses[1].logit(1e-4)]
+    first, totals = min(cfg.stage, 1), torch.zeros(4, dtype=torch.float64, device=world.device)
+    for indices in common.batched(range(world.rank, len(valid), world.size), cfg.micro_batch_size):
+        strips, real = (common.to_device(array, world.device) for array in valid.draw(indices))
+        with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
+            losses = [model(strips / 255)]
+        target = encode(strips / 255)[:, first:]
+        losses += [patch_loss(guess.expand_as(target), target, binary) for guess in guesses]
+        totals += (torch.stack([*losses, torch.ones_like(losses[0])]) * real[:, first:]).sum(dim=(1, 2))
+    dist.all_reduce(totals)
+    scores = dict(zip(("valid_loss", "blank_loss", "mean_patch_loss"), (totals[:3] / totals[3]).tolist(), strict=True))
+    if cfg.stage and cfg.head == "mixture":
+        pixels = (totals[3].item() + len(valid)) * valid.renderer.patch_pixels
+        scores["bits_per_char"] = scores["valid_loss"] * pixels / valid.characters / math.log(2)
+    return scores
+
+
+@torch.no_grad()
+def evaluate(
+    model: Any, train: Strips, valid: Strips, step: int, cfg: Config, world: World
+) -> tuple[dict[str, Any], np.ndarray | None]:
+    """Scores, and a picture that is also saved in pictures/."""
+    model.eval()
+    scores: dict[str, Any] = validation_scores(model, valid, train.sample().to(world.device), cfg, world)
+    if world.rank > 0:
+        model.train()
+        return scores, None
+    torch.manual_seed(cfg.seed)
+    reader = Reader(train.renderer, train.alphabet + valid.alphabet) if cfg.monospace else None
+    drawn, real = valid.draw(range(0, len(valid), math.ceil(len(valid) / (16 if cfg.stage else 64))))
+    strips = torch.from_numpy(drawn).to(world.device) / 255
+    with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
+        shown = strips[0, : cfg.new_patches + 1]
+        sections = [
+            ("input", shown),
+            ("prediction", torch.cat([shown[: min(cfg.stage, 1)], model.predict(shown[None])[0]])[: len(shown)]),
+        ]
+        if cfg.stage:
+            cut = min(32, cfg.max_seq_length // 2)
+            prompts = strips[: None if reader else 3, :cut]
+            written = model.generate(prompts, min(cfg.new_patches, cfg.max_seq_length - cut), cfg.temperature)
+            label = f"free continuation of the first {cut} patches"
+            sections += [(label, torch.cat(parts)) for parts in zip(prompts[:3], written, strict=False)]
+            if reader:
+                texts = [reader.read(patches) for patches in written.cpu().numpy()]
+                scores |= writing_scores(texts, train.words) | {"sample": texts[0]}
+        elif reader:
+            pairs = zip(
+                reader.read(drawn[real] / 255), reader.read(model.predict(strips).cpu().numpy()[real]), strict=True
+            )
+            scores["read_back"] = float(np.mean([truth == read for truth, read in pairs if truth != UNREADABLE]))
+    model.train()
+    image = picture(sections, cfg.pixels_per_patch)
+    save_picture(image, Path(cfg.output_dir, "pictures", f"step_{step:06d}.png"))
+    return scores, np.asarray(image)
+
+
+def save_picture(image: Image.Image, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image.save(path)
+    except OSError as error:
+        common.fail(f"could not write {path}: {error.strerror}; free some space there, or change --output_dir")
+
+
+@torch.no_grad()
+def write(cfg: Config, renderer: Renderer, saved: dict[str, Any]) -> None:
+    """Continue --prompt."""
+    require(saved.get("stage"), "--prompt needs --backbone_path to be a folder of stage 1 or 2, such as RUN/final")
+    text = clean((cfg.prompt or "") + "x")[:-1]  # a space at the end is part of the prompt
+    missing = renderer.missing(set(text))
+    require(not missing, f"--prompt: the model's font lacks {sorted(missing)}; write it without them")
+    # The margin goes in front, so that the model goes on from the prompt's last column, not from a blank.
+    pixels = renderer.draw(text) or b"\xff" * renderer.patch_pixels
+    pixels = bytes(-len(pixels) % renderer.patch_pixels) + pixels
+    prompt = torch.frombuffer(bytearray(pixels), dtype=torch.uint8).view(-1, renderer.patch_pixels) / 255
+    cfg.stage, cfg.max_seq_length = saved["stage"], saved["strip"]
+    room = cfg.max_seq_length - len(prompt)
+    require(room > 0, f"--prompt takes {len(prompt):,} patches, and the model knows {cfg.max_seq_length}; shorten it")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model: Any = build_model(cfg, renderer, saved, None).eval().to(device)
+    written = model.generate(prompt[None].to(device), min(cfg.new_patches, room), cfg.temperature)[0].cpu()
+    path = Path(cfg.output_dir, "continuation.png")
+    save_picture(picture([("prompt and continuation", torch.cat([prompt, written]))], cfg.pixels_per_patch), path)
+    if cfg.monospace:
+        common.say(text + Reader(renderer, saved["alphabet"]).read(written.numpy()))
+    common.say(f"the picture is in {path}")
+
+
+# ---------------------------------------------------------------- Training
+
+
+def earlier_stage(cfg: Config) -> dict[str, Any]:
+    """The saved model or coder that this run builds on, if any."""
+    model = read_saved(cfg.model_name_or_path) if cfg.stage and not cfg.from_scratch else {}
+    coder = read_saved(cfg.coder_path) if cfg.stage and cfg.coder_path else {}
+    require(model.get("stage") != 0, f"--backbone_path {cfg.model_name_or_path} is a coder; give it as --coder_path")
+    if cfg.stage and cfg.coder_path:
+        require(coder.get("stage") == 0, f"--coder_path {cfg.coder_path} is not a stage 0 folder, such as RUN/final")
+        same = not model or all(w.equal(model["weights"].get(key, w[:0])) for key, w in coder["weights"].items())
+        require(same, "--coder_path is not the coder that --backbone_path was trained with; leave the flag out")
+    return model or coder
+
+
+def main() -> None:
+    cfg = common.parse_flags(Config, __doc__)
+    saved = earlier_stage(cfg)
+    renderer = build_renderer(cfg, saved)
+    if cfg.prompt is not None:
+        return write(cfg, renderer, saved)
+    if saved and "max_seq_length" not in cfg.given:
+        cfg.max_seq_length = saved["strip"]
+    common.use_sample(cfg, "prose", common.sample_prose())
+    train = Strips(cfg.train_data, "--train_data", renderer, cfg)
+    valid = Strips(cfg.valid_data, "--valid_data", renderer, cfg) if cfg.valid_data else None
+
+    world = common.join_ranks(cfg)
+    stop = common.StopFlag()
+    fixed = {name: getattr(cfg, name) for name in ("stage", "head", "coder_path", "max_seq_length", *DRAWING)}
+    fixed |= {"font_file": hashlib.sha256(renderer.font_bytes).hexdigest()[:16], "train_data": train.cache.digest}
+    checkpoints = common.Checkpoints(cfg, world, global_batch_size=cfg.global_batch_size, **fixed)
+    steps = cfg.max_steps
+    idle = {
+        "half_coder": "coder.encoder.0.weight" not in saved.get("weights", {}),
+        "latent_dim": cfg.stage > 0,
+        "templates temperature": cfg.head != "mixture",
+        "render_path": not cfg.font_file,
+        "new_patches temperature": not valid,
+        "model_name_or_path from_scratch config_overrides coder_path head dropout gradient_checkpointing": not cfg.stage,
+    }
+    log = common.Log(
+        cfg, world, checkpoints.step, steps, len(train), f"strips of {cfg.max_seq_length} patches", idle, cfg.exp_type
+    )
+
+    network = build_model(cfg, renderer, saved, train.sample()).to(world.device)
+    if cfg.compile:
+        common.compile_blocks(network)
+    model = common.replicate(network, world)
+    parameters = [p for p in network.parameters() if p.requires_grad]
+    groups = common.decay_groups(parameters, cfg.weight_decay)
+    optimizer = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
+    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+    checkpoints.attach(network, [optimizer], scaler)
+    recent = checkpoints.progress.setdefault("recent_losses", [])  # since the last look at best/
+    first = min(cfg.stage, 1)  # a strip's first patch cannot be predicted, but it can be reconstructed
+
+    def draw_step(step: int) -> tuple[int, list[Any]]:
+        indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
+        shares = common.micro_batches(indices, cfg.micro_batch_size, world)
+        return sum(train.count(index) - first for index in indices), [(train.draw(share), w) for share, w in shares]
+
+    if valid and checkpoints.step == 0:
+        log.evaluation(0, *evaluate(network, train, valid, 0, cfg, world))
+    remaining = range(checkpoints.step + 1, steps + 1)
+    for step, (targets, batches) in zip(remaining, ahead(draw_step, remaining, cfg.mp_workers), strict=True):
+        common.seed_step(cfg.seed, step, world.rank)
+        model.zero_grad(set_to_none=False)
+        total = torch.zeros((), device=world.device)
+        for number, (drawn, weights) in enumerate(batches, 1):
+            strips, real = (common.to_device(array, world.device) for array in drawn)
+            with model.no_sync() if number < len(batches) else nullcontext():
+                with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
+                    losses = model(strips / 255)  # (B, T - first)
+                part = (losses * real[:, first:] * weights[:, None]).sum() / targets
+                scaler.scale(part).backward()
+            total += part.detach()
+        scaler.unscale_(optimizer)
+        norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)
+
+        totals = torch.stack([total, norm / world.size, total.new_full((), stop.raised and step < steps)])
+        dist.all_reduce(totals)
+        loss, grad_norm, stopping = totals.tolist()
+        common.require_finite(step, grad_norm, scaler)
+        lr = common.learning_rate(step, steps, cfg.warmup, cfg.lr, cfg.lr / 10)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        scaler.step(optimizer)
+        scaler.update()
+
+        log.train(step, loss=loss, grad_norm=grad_norm, lr=lr)
+        recent += [loss] if cfg.best_save_freq else []
+        look = cfg.best_save_freq and common.due(step, cfg.best_save_freq, steps)
+        score = float(np.mean(recent)) if look else math.inf
+        if valid and (look or common.due(step, cfg.eval_steps, steps)):
+            log.evaluation(step, *evaluate(network, train, valid, step, cfg, world))
+            score = log.scores["valid_loss"]
+        if look:
+            recent.clear()
+        if checkpoints.improved(score):
+            export(network, renderer, train.alphabet, cfg, "best")
+        if stopping or common.due(step, cfg.save_steps, steps):
+            checkpoints.save(step, stopping > 0)
+        if stopping:
+            return log.close(finished=False)
+    export(network, renderer, train.alphabet, cfg, "final")
+    log.close(finished=True)
+
+
+if __name__ == "__main__":
+    main()
