@@ -1,0 +1,37 @@
+"""Run the trainers beside what people would otherwise use, and print Markdown tables.
+
+python bench/compare.py                 # everything, with no network: random weights of the real shapes
+python bench/compare.py retrieval --encoder sentence-transformers/all-MiniLM-L6-v2 --pairs train.jsonl
+"""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+import race
+import torch
+import transformers
+
+SUITES = ("retrieval", "pretraining", "spans")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="*", default=SUITES, help=f"any of {', '.join(SUITES)}")
+    parser.add_argument("--rounds", type=int, default=3, help="timed turns of each contender")
+    parser.add_argument("--steps", type=int, default=10 if race.DEVICE.type == "cuda" else 1, help="steps in a turn")
+    parser.add_argument("--encoder", help="a BERT-like model for the retrieval suite")
+    parser.add_argument("--pairs", help="JSON Lines with query and positive, for the retrieval suite")
+    options = parser.parse_args()
+    ceiling = race.ceiling()
+    print(f"{race.hardware()}, {race.DTYPE}, torch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"Ceiling: {ceiling / 1e9:,.0f} GFLOP/s in a large matrix product")
+    with tempfile.TemporaryDirectory() as scratch:
+        for suite in options.suites:
+            for contest in importlib.import_module(suite).races(options, Path(scratch)):
+                race.report(contest, options.rounds, options.steps, ceiling)
+
+
+if __name__ == "__main__":
+    main()

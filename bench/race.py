@@ -1,0 +1,124 @@
+"""Time contenders side by side. Each has a process of its own, for its memory, and they take turns step by step."""
+
+import contextlib
+import importlib
+import io
+import multiprocessing
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+DTYPE = common.pick_dtype("auto", DEVICE)
+
+Tick = Callable[[], None]
+
+
+class Contender(NamedTuple):
+    name: str
+    train: Callable[..., None]  # takes a Tick, to be called after every step, and then `arguments`
+    arguments: tuple[Any, ...]
+
+
+class Race(NamedTuple):
+    title: str
+    unit: str
+    units: float  # in a step
+    flops: float  # that a step needs: none for padding or recomputation
+    contenders: list[Contender]  # the first is the one that the others are compared with
+
+
+def now() -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_mb() -> float:
+    status = Path("/proc/self/status")  # getrusage would count the parent's memory too
+    if DEVICE.type == "cpu" and status.exists():
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return common.peak_memory_mb(DEVICE)
+
+
+def ours(tick: Tick, script: str, flags: dict[str, Any]) -> None:
+    """The real script, held up after each step."""
+    common.Log.train = lambda *_, **__: tick()  # type: ignore[method-assign]
+    sys.argv = [script, *(str(word) for name, value in flags.items() for word in (f"--{name}", value))]
+    importlib.import_module(script).main()
+
+
+def work(pipe: Any, contender: Contender, steps: int) -> None:
+    start, count = now(), 0
+
+    def tick() -> None:
+        nonlocal start, count
+        count += 1
+        if count % steps == 0:
+            pipe.send(((now() - start) / steps, peak_mb()))
+            pipe.recv()
+            start = now()
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        contender.train(tick, *contender.arguments)
+
+
+def measure(contenders: list[Contender], rounds: int, steps: int) -> list[tuple[list[float], float]]:
+    """For each contender, its seconds a step in every round and its peak memory. A first round warms up."""
+    context, processes, pipes = multiprocessing.get_context("spawn"), [], []
+    try:
+        results = []
+        for contender in contenders:
+            mine, theirs = context.Pipe()
+            processes.append(context.Process(target=work, args=(theirs, contender, steps)))
+            processes[-1].start()
+            theirs.close()
+            pipes.append(mine)
+            results.append([mine.recv()])
+        for _ in range(rounds):
+            for pipe, result in zip(pipes, results, strict=True):
+                pipe.send(None)
+                result.append(pipe.recv())
+    finally:
+        for process in processes:
+            process.kill()
+    return [([seconds for seconds, _ in result[1:]], result[-1][1]) for result in results]
+
+
+def ceiling() -> float:
+    """The best FLOP/s of a large matrix product."""
+    size = 8192 if DEVICE.type == "cuda" else 2048
+    matrix, times = torch.randn(size, size, device=DEVICE).to(DTYPE), []
+    for _ in range(10):
+        start = now()
+        torch.mm(matrix, matrix)
+        times.append(now() - start)
+    return 2 * size**3 / min(times)
+
+
+def hardware() -> str:
+    if DEVICE.type == "cuda":
+        return torch.cuda.get_device_name()
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
+    return f"{name}, {torch.get_num_threads()} threads"
+
+
+def report(race: Race, rounds: int, steps: int, peak_flops: float) -> None:
+    results = measure(race.contenders, rounds, steps)
+    first = statistics.median(results[0][0])
+    print(f"\n| {race.title} | {race.unit}/s (min to max) | Time, against the first | Peak MB | Of the ceiling |")
+    print("|---|---:|---:|---:|---:|")
+    for contender, (times, memory) in zip(race.contenders, results, strict=True):
+        median = statistics.median(times)
+        speed = f"{race.units / median:.4g} ({race.units / max(times):.4g} to {race.units / min(times):.4g})"
+        share = race.flops / median / peak_flops
+        print(f"| {contender.name} | {speed} | {median / first:.2f} | {memory:,.0f} | {share:.0%} |", flush=True)

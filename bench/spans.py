@@ -1,0 +1,66 @@
+"""t5_span.py beside a stock model: with source and target padded to 512, as is usual, and with no padding."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import stand_ins
+import torch
+from race import DEVICE, DTYPE, Contender, Race, Tick, ours
+from transformers import Adafactor, AutoModelForSeq2SeqLM, MT5Config, T5Config
+
+WINDOW, SOURCE, TARGET = 568, 512, 114
+MICRO_BATCH, BATCH = (16, 64) if DEVICE.type == "cuda" else (2, 8)
+SHAPES = {
+    "t5-small": T5Config(dropout_rate=0.0, decoder_start_token_id=0),
+    "mT5-small": MT5Config(dropout_rate=0.0),
+}
+
+
+def stock(tick: Tick, config: Any, target_length: int) -> None:
+    """Its batches cost nothing to make, and each source is as full as ours."""
+    model = AutoModelForSeq2SeqLM.from_config(config).train()
+    if config.model_type == "mt5":  # as from_pretrained leaves it
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) * config.d_model**-0.5)
+    model.to(DEVICE)
+    optimizer = Adafactor(model.parameters(), 1e-3, scale_parameter=False, relative_step=False)
+    while True:
+        for _ in range(BATCH // MICRO_BATCH):
+            source, labels = (
+                torch.randint(3, 30_000, (MICRO_BATCH, n), device=DEVICE) for n in (SOURCE, target_length)
+            )
+            labels[:, TARGET:] = -100
+            with torch.autocast(DEVICE.type, DTYPE, enabled=DTYPE != torch.float32):
+                loss = model(input_ids=source, labels=labels, use_cache=False).loss
+            (loss * MICRO_BATCH / BATCH).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        tick()
+
+
+def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
+    (scratch / "corpus.txt").write_text("\n".join(stand_ins.texts(4000, 150, 0)))
+    for name, config in SHAPES.items():
+        flags = {
+            "model_name_or_path": stand_ins.model_folder(scratch / name, config, sentinels=100),
+            "from_scratch": True,
+            "train_data": scratch / "corpus.txt",
+            "cache_dir": scratch / "cache",
+            "output_dir": scratch / f"{name}-run",
+            "max_steps": 10_000,
+            "global_batch_size": BATCH,
+            "micro_batch_size": MICRO_BATCH,
+        }
+        width, inner = config.d_model, config.num_heads * config.d_kv
+        mlp = (2 + config.is_gated_act) * width * config.d_ff
+        layer = SOURCE * (6 * width * inner + mlp) + TARGET * (6 * width * inner + mlp)
+        attention = 2 * inner * (SOURCE**2 + SOURCE * TARGET + TARGET**2 / 2)
+        flops = 6 * BATCH * (config.num_layers * (layer + attention) + TARGET * width * config.vocab_size)
+        contenders = [
+            Contender("t5_span.py", ours, ("t5_span", flags)),
+            Contender("stock, padded to 512", stock, (config, 512)),
+            Contender("stock, unpadded", stock, (config, TARGET)),
+        ]
+        yield Race(f"{name}, no dropout", "corpus tokens", BATCH * WINDOW, flops, contenders)
