@@ -372,6 +372,18 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     return iter(lambda: list(itertools.islice(iterator, size)), [])
 
 
+def text_batches(records: Iterable[T]) -> Iterator[list[T]]:
+    """Groups of about half a million characters: enough for a tokenizer's threads, and little memory."""
+    group, size = [], 0
+    for record in records:
+        group.append(record)
+        if (size := size + len(str(record)) + 100) > 500_000:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
 # ---------------------------------------------------------------- The data cache
 
 

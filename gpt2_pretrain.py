@@ -153,14 +153,13 @@ class AdversarialDropout(nn.Module):
         return x * mask.to(x.dtype) / (1 - self.rate)
 
     @torch.no_grad()
-    def observe(self, weight: Tensor) -> None:
+    def observe(self, weight: Tensor, gradient: Tensor) -> None:
         """Refresh the priors from the (inputs, D) weight that feeds this site, and its gradient."""
         self.priors[0] = weight.abs().mean(dim=0)
-        if weight.grad is not None:
-            self.priors[1].lerp_(weight.grad.abs().mean(dim=0), 0.01)
+        self.priors[1].lerp_(gradient.abs().mean(dim=0), 0.01)
 
 
-def install_adversary(gpt2: Any, rate: float) -> dict[AdversarialDropout, Tensor]:
+def install_adversary(gpt2: Any, rate: float) -> dict[AdversarialDropout, Any]:
     """Replace the dropout of the embedding and of each block's two outputs. Maps each site to its feeding weight."""
     body, width = gpt2.transformer, gpt2.config.n_embd
     places = [(body, "drop", body.wte)]
@@ -169,10 +168,13 @@ def install_adversary(gpt2: Any, rate: float) -> dict[AdversarialDropout, Tensor
     generator, sites = Generator(width, len(places)), {}
     for parent, name, feeder in places:
         site = AdversarialDropout(generator, width, rate).to(feeder.weight)
-        site.observe(feeder.weight)
+        site.observe(feeder.weight, torch.zeros_like(feeder.weight))
         setattr(parent, name, site)
         sites[site] = feeder.weight
     return sites
+
+
+# ---------------------------------------------------------------- The language-model loss
 
 
 def hidden_states(gpt2: Any, windows: Tensor, dtype: torch.dtype) -> Tensor:
@@ -238,7 +240,7 @@ def corpus_tokens(files: list[Path], tokenizer: Any, vocabulary: int, encoding: 
         if common.suffix(path) == ".bin":
             yield from binary_tokens(path, vocabulary)
             continue
-        for pieces in common.batched(text_pieces(path, encoding), 64):
+        for pieces in common.text_batches(text_pieces(path, encoding)):
             encoded = tokenizer([text for text, _ in pieces], add_special_tokens=False)["input_ids"]
             for ids, (_, ends) in zip(encoded, pieces, strict=True):
                 yield ids + [tokenizer.eos_token_id] * ends
@@ -462,7 +464,7 @@ def main() -> None:
             for optimizer in optimizers:
                 scaler.step(optimizer)
             for site, weight in feeders.items():
-                site.observe(weight)
+                site.observe(weight, weight.grad)
         scaler.update()
 
         of_agd = {"drop_rate": drop_rate, "gen_grad_norm": gen_grad_norm} if adversary else {}

@@ -124,6 +124,9 @@ def info_nce(
     return loss, d_queries, d_passages
 
 
+# ---------------------------------------------------------------- With a real encoder, on several ranks
+
+
 class Chunk(NamedTuple):
     places: Tensor  # (C,) where its texts stand among all N
     ids: Tensor  # (C, T), padded on the right
@@ -233,7 +236,8 @@ def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]
             if "query" in roles and "positive" in roles:
                 continue
             # Refuse what could be another header, or a column of ids or scores.
-            plain = len(cells) in (2, 3) and not any(roles) and not any(re.fullmatch(r"[-\d. ]+", c) for c in cells)
+            suspect = re.compile(r"[-\d. ]+|(sentence|text|passage|document|answer|context|label|score)_?\w?", re.I)
+            plain = len(cells) in (2, 3) and not any(roles) and not any(map(suspect.fullmatch, cells))
             require(
                 plain, f"{where}: the columns are unclear; begin the file with the header query, positive, negative"
             )
@@ -278,7 +282,7 @@ def encode_rows(files: list[Path], tokenizer: Any, cfg: Config) -> Iterator[np.n
         return {text: np.concatenate(parts) for text, *parts in zip(texts, hashes, ids, strict=True)}
 
     readers = ((common.read_rows if common.holds_rows(file) else table_rows)(file, cfg.encoding) for file in files)
-    for rows in common.batched((row_texts(where, row) for reader in readers for where, row in reader), 256):
+    for rows in common.text_batches(row_texts(where, row) for reader in readers for where, row in reader):
         queries = encode([query for query, _, _ in rows], cfg.query_prefix, cfg.q_len)
         passages = encode([text for _, pos, neg in rows for text in pos + neg], cfg.document_prefix, cfg.d_len)
         for query, pos, neg in rows:

@@ -466,23 +466,31 @@ def build_renderer(cfg: Config, saved: dict[str, Any]) -> Renderer:
     return renderer
 
 
-def build_model(cfg: Config, renderer: Renderer, saved: dict[str, Any], sample: Tensor | None) -> Coder | LatentGPT2:
-    """`saved` is an earlier stage, a coder, or nothing. A head that it does not hold starts from `sample`."""
-    torch.manual_seed(cfg.seed)
-    weights, size = saved.get("weights", {}), renderer.patch_pixels
-    if cfg.stage == 0:
-        return Coder(size, cfg.latent_dim, cfg.binary)
-    coder = None
-    if any(name.startswith("coder.") for name in weights):
-        coder, size = Coder(size, cfg.latent_dim, cfg.binary).requires_grad_(False), cfg.latent_dim
-    require(cfg.head == "plain" or (cfg.binary and not coder), "--head mixture needs --binary, and no --coder_path")
+def has_coder(saved: dict[str, Any]) -> bool:
+    return any(name.startswith("coder.") for name in saved.get("weights", {}))
+
+
+def backbone_config(cfg: Config, saved: dict[str, Any]) -> Any:
+    mixable = cfg.binary and not has_coder(saved)
+    require(cfg.head == "plain" or mixable, "--head mixture needs --binary, and no --coder_path")
     config = common.load_config(cfg)
     require(config.model_type == "gpt2", f"--backbone_path must be a GPT-2, not a {config.model_type}")
     require(cfg.max_seq_length <= config.n_positions, f"--max_seq_length must be at most {config.n_positions}")
-    if cfg.from_scratch:
+    if cfg.from_scratch:  # there are no tokens, so the table is only there for the folder to load
         config.vocab_size, config.bos_token_id, config.eos_token_id = 1, 0, 0
+    return config
+
+
+def build_model(cfg: Config, config: Any, size: int, saved: dict[str, Any], sample: Tensor | None) -> Any:
+    """For patches of `size` pixels. Weights that `saved` holds are loaded, and a new head starts from `sample`."""
+    torch.manual_seed(cfg.seed)
+    if cfg.stage == 0:
+        return Coder(size, cfg.latent_dim, cfg.binary)
+    weights, coder = saved.get("weights", {}), None
+    if has_coder(saved):
+        coder, size = Coder(size, cfg.latent_dim, cfg.binary).requires_grad_(False), cfg.latent_dim
     backbone = common.load_model(cfg, AutoModel, config).requires_grad_(cfg.stage == 2)
-    backbone.wte.requires_grad_(False)  # there are no tokens
+    backbone.wte.requires_grad_(False)
     width = config.n_embd
     head = (
         MixtureHead(width, size, cfg.templates)
@@ -519,7 +527,10 @@ def export(model: Coder | LatentGPT2, renderer: Renderer, alphabet: str, cfg: Co
 # ---------------------------------------------------------------- Evaluation and writing
 
 
-def picture(sections: list[tuple[str, Tensor]], height: int, width: int = 768) -> Image.Image:
+Sections = list[tuple[str, Tensor]]
+
+
+def picture(sections: Sections, height: int, width: int = 768) -> Image.Image:
     """Labelled strips (T, P), wrapped into rows, dark on light."""
     blocks = []
     for label, patches in sections:
@@ -564,44 +575,52 @@ def validation_scores(model: Any, valid: Strips, sample: Tensor, cfg: Config, wo
     return scores
 
 
+def reconstructions(
+    coder: Coder, patches: Tensor, reader: Reader | None, cfg: Config
+) -> tuple[dict[str, Any], Sections]:
+    rebuilt, scores = coder.predict(patches), {}
+    if reader:
+        pairs = zip(reader.read(patches.cpu().numpy()), reader.read(rebuilt.cpu().numpy()), strict=True)
+        scores["read_back"] = float(np.mean([truth == read for truth, read in pairs if truth != UNREADABLE]))
+    return scores, [("input", patches[: cfg.new_patches]), ("reconstruction", rebuilt[: cfg.new_patches])]
+
+
+def continuations(
+    model: LatentGPT2, strips: Tensor, reader: Reader | None, words: set[str], cfg: Config
+) -> tuple[dict[str, Any], Sections]:
+    shown, cut = strips[0, : cfg.new_patches], min(32, cfg.max_seq_length // 2)
+    predicted = torch.cat([shown[:1], model.predict(shown[None])[0, :-1]])
+    prompts = strips[: None if reader else 3, :cut]
+    written = model.generate(prompts, min(cfg.new_patches, cfg.max_seq_length - cut), cfg.temperature)
+    sections = [("input", shown), ("prediction of each patch from the true ones before it", predicted)]
+    sections += [(f"{cut} true patches, then free continuation", s) for s in torch.cat([prompts, written], dim=1)[:3]]
+    if not reader:
+        return {}, sections
+    texts = [reader.read(patches) for patches in written.cpu().numpy()]
+    return {**writing_scores(texts, words), "sample": texts[0]}, sections
+
+
 @torch.no_grad()
 def evaluate(
     model: Any, train: Strips, valid: Strips, step: int, cfg: Config, world: World
-) -> tuple[dict[str, Any], np.ndarray | None]:
+) -> tuple[dict[str, Any], np.ndarray]:
     """Scores, and a picture that is also saved in pictures/."""
     model.eval()
-    scores: dict[str, Any] = validation_scores(model, valid, train.sample().to(world.device), cfg, world)
-    if world.rank > 0:
-        model.train()
-        return scores, None
-    torch.manual_seed(cfg.seed)
+    scores = validation_scores(model, valid, train.sample().to(world.device), cfg, world)
     reader = Reader(train.renderer, train.alphabet + valid.alphabet) if cfg.monospace else None
-    drawn, real = valid.draw(range(0, len(valid), math.ceil(len(valid) / (16 if cfg.stage else 64))))
+    drawn, real = valid.draw(range(0, len(valid), math.ceil(len(valid) / 32)))
     strips = torch.from_numpy(drawn).to(world.device) / 255
-    with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
-        shown = strips[0, : cfg.new_patches + 1]
-        sections = [
-            ("input", shown),
-            ("prediction", torch.cat([shown[: min(cfg.stage, 1)], model.predict(shown[None])[0]])[: len(shown)]),
-        ]
+    torch.manual_seed(cfg.seed)
+    with torch.compiler.set_stance("force_eager"):  # these shapes are not worth compiling for
         if cfg.stage:
-            cut = min(32, cfg.max_seq_length // 2)
-            prompts = strips[: None if reader else 3, :cut]
-            written = model.generate(prompts, min(cfg.new_patches, cfg.max_seq_length - cut), cfg.temperature)
-            label = f"free continuation of the first {cut} patches"
-            sections += [(label, torch.cat(parts)) for parts in zip(prompts[:3], written, strict=False)]
-            if reader:
-                texts = [reader.read(patches) for patches in written.cpu().numpy()]
-                scores |= writing_scores(texts, train.words) | {"sample": texts[0]}
-        elif reader:
-            pairs = zip(
-                reader.read(drawn[real] / 255), reader.read(model.predict(strips).cpu().numpy()[real]), strict=True
-            )
-            scores["read_back"] = float(np.mean([truth == read for truth, read in pairs if truth != UNREADABLE]))
+            more, sections = continuations(model, strips, reader, train.words, cfg)
+        else:
+            more, sections = reconstructions(model, strips[real], reader, cfg)
     model.train()
     image = picture(sections, cfg.pixels_per_patch)
-    save_picture(image, Path(cfg.output_dir, "pictures", f"step_{step:06d}.png"))
-    return scores, np.asarray(image)
+    if world.rank == 0:
+        save_picture(image, Path(cfg.output_dir, "pictures", f"step_{step:06d}.png"))
+    return scores | more, np.asarray(image)
 
 
 def save_picture(image: Image.Image, path: Path) -> None:
@@ -627,7 +646,7 @@ def write(cfg: Config, renderer: Renderer, saved: dict[str, Any]) -> None:
     room = cfg.max_seq_length - len(prompt)
     require(room > 0, f"--prompt takes {len(prompt):,} patches, and the model knows {cfg.max_seq_length}; shorten it")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model: Any = build_model(cfg, renderer, saved, None).eval().to(device)
+    model = build_model(cfg, backbone_config(cfg, saved), renderer.patch_pixels, saved, None).eval().to(device)
     written = model.generate(prompt[None].to(device), min(cfg.new_patches, room), cfg.temperature)[0].cpu()
     path = Path(cfg.output_dir, "continuation.png")
     save_picture(picture([("prompt and continuation", torch.cat([prompt, written]))], cfg.pixels_per_patch), path)
@@ -657,8 +676,9 @@ def main() -> None:
     renderer = build_renderer(cfg, saved)
     if cfg.prompt is not None:
         return write(cfg, renderer, saved)
-    if saved and "max_seq_length" not in cfg.given:
+    if saved.get("stage") and "max_seq_length" not in cfg.given:
         cfg.max_seq_length = saved["strip"]
+    config = backbone_config(cfg, saved) if cfg.stage else None
     common.use_sample(cfg, "prose", common.sample_prose())
     train = Strips(cfg.train_data, "--train_data", renderer, cfg)
     valid = Strips(cfg.valid_data, "--valid_data", renderer, cfg) if cfg.valid_data else None
@@ -670,18 +690,18 @@ def main() -> None:
     checkpoints = common.Checkpoints(cfg, world, global_batch_size=cfg.global_batch_size, **fixed)
     steps = cfg.max_steps
     idle = {
-        "half_coder": "coder.encoder.0.weight" not in saved.get("weights", {}),
+        "half_coder": not has_coder(saved),
         "latent_dim": cfg.stage > 0,
         "templates temperature": cfg.head != "mixture",
         "render_path": not cfg.font_file,
         "new_patches temperature": not valid,
-        "model_name_or_path from_scratch config_overrides coder_path head dropout gradient_checkpointing": not cfg.stage,
+        "model_name_or_path from_scratch config_overrides coder_path": cfg.stage == 0,
+        "head dropout gradient_checkpointing": cfg.stage == 0,
     }
-    log = common.Log(
-        cfg, world, checkpoints.step, steps, len(train), f"strips of {cfg.max_seq_length} patches", idle, cfg.exp_type
-    )
+    unit = f"strips of {cfg.max_seq_length} patches"
+    log = common.Log(cfg, world, checkpoints.step, steps, len(train), unit, idle, name=cfg.exp_type)
 
-    network = build_model(cfg, renderer, saved, train.sample()).to(world.device)
+    network = build_model(cfg, config, renderer.patch_pixels, saved, train.sample()).to(world.device)
     if cfg.compile:
         common.compile_blocks(network)
     model = common.replicate(network, world)

@@ -151,6 +151,9 @@ def split_prefix(
     return np.append(tokens[:cut], eos), np.append(tokens[cut:], eos)
 
 
+# ---------------------------------------------------------------- The model and its loss
+
+
 class Batch(NamedTuple):
     source: Tensor  # (B, S)
     source_mask: Tensor | None  # (B, S); None where nothing is padded
@@ -242,7 +245,7 @@ def records(files: list[Path], cfg: Config) -> Iterator[tuple[str, str]]:
 def pack(files: list[Path], tokenizer: Any, window: int, counts: Counter[str], cfg: Config) -> Iterator[list[int]]:
     """Yield [0, *window] for text, and [length of the source, *source, *target] for a supervised row."""
     encode, eos, unk, stream = plain_encoder(tokenizer), tokenizer.eos_token_id, tokenizer.unk_token_id, []
-    for group in common.batched(records(files, cfg), 256):
+    for group in common.text_batches(records(files, cfg)):
         sources, targets = encode([source for source, _ in group]), encode([target for _, target in group])
         for (_, is_supervised), source, target in zip(group, sources, targets, strict=True):
             counts.update(tokens=len(source) + len(target), unknown=source.count(unk) + target.count(unk))
@@ -293,8 +296,8 @@ class Corpus:
             found.append(vocabulary[names[0]])
         require(
             spans <= len(found),
-            f"a window of {self.window:,} tokens needs {spans} sentinels, and --max_extra_id {cfg.max_extra_id} and the "
-            f"tokenizer give {len(found)}; lower --source_max_token_len or raise --mean_span_length",
+            f"a window of {self.window:,} tokens needs {spans} sentinels, and --max_extra_id {cfg.max_extra_id} and "
+            f"the tokenizer give {len(found)}; lower --source_max_token_len or raise --mean_span_length",
         )
         return found
 

@@ -23,6 +23,8 @@ CONTEXT.set_forkserver_preload(
 )
 # Tests compare bits, so they keep off any GPU; test_cuda.py undoes this.
 ENV = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
+ENV |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "PET_LOCAL_ADDR": "127.0.0.1"}
+ENV |= {"WANDB_DISABLED": "true"}
 
 
 def free_port():

@@ -139,3 +139,23 @@ common.seed_step = planted
 
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
+
+
+def build_pixel_inputs(folder, assets):
+    """models/ and data/ as the four-node pixel job expects them. Pillow's font stands in for the users' own."""
+    import datasets
+    from PIL import ImageFont
+
+    (folder / "models/pixel-base").mkdir(parents=True)
+    (folder / "models/pixel-base/GoNotoCurrent.ttf").write_bytes(ImageFont.load_default(10).font_bytes)
+    (folder / "models/gpt2").symlink_to(assets / "gpt2")
+    for seed, name in enumerate(("enwiki", "bookcorpus")):
+        datasets.Dataset.from_dict({"text": sentences(100, seed)}).save_to_disk(folder / "data" / name)
+
+
+def flags_of_run(folder, leave_out=()):
+    """The command line of a run, from its run.json."""
+    flags, argv = json.loads((folder / "run.json").read_text())["flags"], []
+    for name in (name for name in flags["given"] if name not in leave_out):
+        argv += [f"--{name}", *(flags[name] if isinstance(flags[name], list) else [flags[name]])]
+    return argv

@@ -1,0 +1,134 @@
+"""The command lines that users already have, and the recipes in run/, with tiny models and a few steps."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import tiny
+from launcher import ROOT, Ranks, finish, free_port, metrics, shell
+
+SIX = {
+    "4gpu_4096_256": (4, 4096, 256),
+    "4gpu_64_16": (4, 64, 16),
+    "2gpu_128_64": (2, 128, 64),
+    "1gpu_256_64": (1, 256, 64),
+    "1gpu_256_128": (1, 256, 128),
+    "1gpu_256_nocache": (1, 256, -1),
+}
+
+
+def flags_of(folder):
+    return json.loads((folder / "run.json").read_text())["flags"]
+
+
+def torchrun_arguments(recipe, tmp_path, env):
+    """What a recipe gives torchrun, split into torchrun's part and the script's."""
+    (tmp_path / "torchrun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "torchrun").chmod(0o755)
+    words = finish(shell(["bash", *recipe], env | {"PATH": f"{tmp_path}:/usr/bin:/bin"})).splitlines()
+    return words[: words.index("--")], words[words.index("--") + 2 :]
+
+
+@pytest.mark.parametrize("name", SIX)
+def test_the_six_gradient_cache_configurations(name, assets, tmp_path):
+    (ranks, batch, chunk), output = SIX[name], tmp_path / "my run"
+    (output / "wandb").mkdir(parents=True)
+    more = ["--max_steps", 1, "--cache_dir", assets / "cache", "--train_data", assets / "pairs_train.jsonl"]
+    launch, argv = torchrun_arguments(
+        ["run/grad_cache.sh", name, *more], tmp_path, {"EXP_DIR": output, "MODEL": assets / "bert"}
+    )
+    assert f"--nproc_per_node={ranks}" in launch
+    assert f"--q_len 128 --d_len 256 --batch_size {batch} --chunk_sizes {chunk} " in " ".join(argv)
+    Ranks("grad_cache.py", argv, ranks, env={"WORLD_SIZE": str(ranks)}).succeeds()
+    assert flags_of(output)["global_batch_size"] == ranks * batch and metrics(output)[0]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(
+    ("script", "mode"), [("with_dropout", "random"), ("without_dropout", "none"), ("with_agd", "agd")]
+)
+def test_the_dropout_study(script, mode, assets, tmp_path):
+    (data := tmp_path / "my data").mkdir()
+    for name in ("train.bin", "val.bin"):
+        np.random.default_rng(0).integers(0, 300, 3000, np.uint16).tofile(data / name)
+    env = {"DATA_DIR": data, "OUTPUT_BASE": tmp_path / "my runs", "NPROC_PER_NODE": 1}
+    recipe = [f"run/train_{script}.sh", "--resume", "--model_name_or_path", assets / "gpt2", "--cache_dir", tmp_path]
+    recipe += ["--max_steps", 2, "--global_batch_size", 3]
+    if mode == "agd":  # as two nodes under MPI
+        env |= {"OMPI_COMM_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        nodes = [shell(["bash", *recipe], env | {"OMPI_COMM_WORLD_RANK": node}) for node in (0, 1)]
+        assert "2 x cpu" in [finish(node) for node in nodes][0]
+    else:
+        Ranks("gpt2_pretrain.py", torchrun_arguments(recipe, tmp_path, env)[1]).succeeds()
+    output = tmp_path / "my runs" / f"dropout_{mode}"
+    assert flags_of(output)["dropout_mode"] == mode and metrics(output)[-1]["lr"] == pytest.approx(2 * 6e-4 / 2000)
+
+
+def test_the_t5_command(assets, tmp_path):
+    shutil.copy(assets / "mixed_train.txt", tmp_path / "corpus.txt")
+    command = f"""python t5_span.py --max_epochs 200 --gpus 4 --patience 10 --log_every_n_steps 10 --precision bf16
+        --save_dir {tmp_path}/outputs --save_top_k -1 --monitor avg_train_loss --mode min --gradient_clip_val 1.0
+        --seed 1990303 --model_type mt5 --model_name {assets}/mt5 --lr 1e-3 --l2 0. --warmup 0.1
+        --show_training_ex 100 --training_objective span_corruption
+        --data_dir {tmp_path} --train_data corpus.txt --num_workers 32
+        --micro_batch_size 2 --global_batch_size 128 --valid_batch_size 4
+        --corruption_rate 0.15 --max_extra_id 100 --source_max_token_len 512 --target_max_token_len 512
+        --check_val_every_n_epoch 1 --strategy deepspeed_stage_3 --max_steps 2 --cache_dir {tmp_path}"""
+    out = Ranks("t5_span.py", command.split()[2:]).succeeds().out
+    assert "4 CPU ranks" in out and "4 x cpu, bfloat16, global batch 128" in out and "GB of disk" in out
+    assert len(list(tmp_path.glob("outputs/epochs/*/model.safetensors"))) == 2
+    assert (tmp_path / "outputs/best/config.json").exists()
+
+
+def test_the_pixel_command(assets, tmp_path):
+    tiny.build_pixel_inputs(tmp_path, assets)
+    command = f"""torchrun --nnodes=2 --nproc-per-node=1 --rdzv-backend=c10d --rdzv-id=123
+        --rdzv-endpoint=127.0.0.1:{free_port()}
+        {ROOT}/latent_gpt2.py --model LatentGPT2 --exp_type 24D_gpt2_1 --backbone_path models/gpt2
+        --render_path models/pixel-base --dataset_paths data/enwiki data/bookcorpus
+        --optim AdamW --lr 1.5e-4 --beta1 0.99 --beta2 0.999 --decay 0.05 --stage 1
+        --total_steps 1 --save_freq 500 --best_save_freq 50 --seed 42 --batch_size 192 --sub_size 6
+        --font_file GoNotoCurrent.ttf --dpi 180 --pixels_per_patch 24
+        --mix_precision fp16 --half_coder true --mp_workers 8 --num_gpu_per_node 1 --num_node 2 --cache_dir cache"""
+    env = {"TRANSFORMERS_OFFLINE": 1, "HF_DATASETS_OFFLINE": 1, "WANDB_DISABLED": "True"}
+    nodes = [shell(command.split(), env, cwd=tmp_path) for _ in range(2)]
+    out = "".join(map(finish, nodes))
+    assert "no effect in this run: --half_coder\n" in out and "global batch 192" in out and "529 patches" in out
+    assert (tmp_path / "out/24D_gpt2_1/best/font.ttf").exists()
+
+
+def test_a_trainer_and_common_run_when_copied_alone(job, tmp_path):
+    for name in (job.script, "common.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    alone = f"import sys\nsys.path[:] = [{str(tmp_path)!r}] + [p for p in sys.path if p not in ('', {str(ROOT)!r})]\n"
+    alone += "sys.modules.pop('common', None)\nimport common\nprint(common.__file__)"
+    out = Ranks(tmp_path / job.script, job.argv(tmp_path / "run"), prelude=alone).succeeds().out
+    assert out.startswith(str(tmp_path / "common.py")) and len(metrics(tmp_path / "run")) == 6
+
+
+def test_the_installed_package_has_a_command_for_each_trainer(assets, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "README.md", "LICENSE"))]:
+        shutil.copy(path, source)
+    site = tmp_path / "site"
+    finish(
+        shell(
+            [
+                sys.executable,
+                "-m",
+                "pip",
+                "install",
+                "--no-deps",
+                "--no-index",
+                "--no-build-isolation",
+                "--target",
+                site,
+                source,
+            ]
+        )
+    )
+    assert {path.name for path in site.glob("bin/*")} == {"grad-cache", "gpt2-pretrain", "t5-span", "latent-gpt2"}
+    command = ["python", "-m", "grad_cache", *tiny.Job("grad_cache", assets).argv("run")]
+    finish(shell(command, {"PYTHONPATH": site, "WORLD_SIZE": 1}, cwd=tmp_path))
+    assert len(metrics(tmp_path / "run")) == 6

@@ -1,0 +1,104 @@
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny import Job
+from transformers import AutoModel
+
+import common
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_epoch_holds_every_example_once(seed):
+    rng = random.Random(seed)
+    examples, size = rng.randint(5, 40), rng.randint(1, 60)
+    steps = [common.global_batch(seed, step, size, examples) for step in range(1, math.ceil(3 * examples / size) + 1)]
+    assert {len(batch) for batch in steps} == {size}
+    epochs = [[index for batch in steps for e, index in batch if e == epoch] for epoch in range(3)]
+    assert all(sorted(epoch) == list(range(examples)) for epoch in epochs) and len(set(map(tuple, epochs))) > 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_ranks_run_equally_many_passes_and_count_each_row_once(seed):
+    rng = random.Random(seed)
+    rows, size, ranks = range(rng.randint(1, 30)), rng.randint(1, 5), rng.randint(1, 7)
+    worlds = (common.World(rank, ranks, torch.device("cpu"), torch.float32) for rank in range(ranks))
+    shares = [common.micro_batches(rows, size, world) for world in worlds]
+    assert len({len(share) for share in shares}) == 1
+    counted = [row for share in shares for part in share for row, weight in zip(*part, strict=True) if weight]
+    assert sorted(counted) == list(rows)
+
+
+@pytest.mark.parametrize(
+    ("warmup", "rates"),
+    [(0, [9, 7, 3, 1]), (0.5, [4.5, 9, 9, 1]), (1, [9, 9, 5, 1]), (4, [2.25, 4.5, 6.75, 9]), (9, [1, 2, 3, 4])],
+)
+def test_learning_rate(warmup, rates):
+    assert [common.learning_rate(step, 4, warmup, 9, 1) for step in (1, 2, 3, 4)] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize("spread", [0.3, 10])
+def test_the_tiled_loss_on_logits_far_from_zero(dtype, error, spread, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(common, "LOGITS_AT_ONCE", 1000)
+    hidden, head = torch.randn(50, 16), torch.randn(70, 16) * spread
+    hidden[:, 0], head[:, 0] = 10, -10  # as in GPT-2
+    inputs, targets, weights = (
+        (hidden.requires_grad_(), head.requires_grad_()),
+        torch.randint(70, (50,)),
+        torch.rand(50),
+    )
+    losses = F.cross_entropy(hidden @ head.T, targets, reduction="none")
+    expected, got = losses @ weights, common.HeadLoss.apply(hidden, head, targets, weights, dtype)
+    assert got.item() == pytest.approx(expected.item(), rel=error / 10)
+    for ours, theirs in zip(
+        torch.autograd.grad(3 * got, inputs), torch.autograd.grad(3 * expected, inputs), strict=True
+    ):
+        assert (ours - theirs).norm() < 2 * error * theirs.norm()
+    scores = common.head_scores(hidden.detach(), common.vocabulary_matrix(head, dtype), 70, targets)
+    assert (scores[0] - losses).norm() < error * losses.norm()
+    assert scores[1].bool().equal((hidden @ head.T).argmax(1) == targets)
+
+
+def test_half_precision_files_give_fp32_weights(assets, tmp_path):
+    AutoModel.from_pretrained(assets / "bert", dtype=torch.bfloat16).save_pretrained(tmp_path)
+    for from_scratch in (False, True):
+        cfg = common.Flags(str(tmp_path), from_scratch)
+        assert common.load_model(cfg, AutoModel, common.load_config(cfg)).dtype == torch.float32
+
+
+def test_precision_asks_the_hardware(monkeypatch, capsys):
+    cpu = torch.device("cpu")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": False}, raising=False)
+    assert [common.pick_dtype(name, cpu) for name in ("auto", "fp16", "bf16")] == [torch.float32] * 2 + [torch.bfloat16]
+    assert capsys.readouterr().out.count("notice") == 2
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
+    assert common.pick_dtype("auto", cpu) == torch.bfloat16
+
+
+def test_config_overrides(assets, refusal):
+    config = common.load_config(
+        common.Flags(str(assets / "gpt2"), config_overrides="n_inner=7, scale_attn_weights=False")
+    )
+    assert (config.n_inner, config.scale_attn_weights) == (7, False)
+    assert "n_layers" in refusal(common.load_config, common.Flags(str(assets / "gpt2"), config_overrides="n_layers=1"))
+
+
+def test_flags_without_effect_and_an_oversized_batch_are_announced(assets, tmp_path):
+    out = (
+        Job("t5", assets, valid=False)
+        .run(tmp_path, "--valid_batch_size 3 --beta1 0.5 --global_batch_size 99 --max_steps 1")
+        .out
+    )
+    assert "no effect in this run: --valid_batch_size, --beta1\n" in out and "larger than the data set" in out
+
+
+def test_the_built_in_sample_has_its_own_validation_split(job, tmp_path):
+    del job.flags[2:4], job.flags[4:6]
+    assert "--train_data" not in job.flags and "--valid_data" not in job.flags
+    flags = {"t5": "--max_unk_share 1 --valid_batch_size 64", "gpt2": "--micro_batch_size 64"}.get(job.name, "")
+    out = job.run(tmp_path, f"--max_steps 0 {flags}").out
+    assert "built-in sample" in out and "valid_loss" in out

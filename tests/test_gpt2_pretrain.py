@@ -1,0 +1,223 @@
+import gzip
+import math
+import random
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from launcher import checkpoint, gradient, metrics
+from tiny import Job
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import common
+import gpt2_pretrain as trainer
+
+
+@pytest.fixture
+def gpt2(assets):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_pretrained(assets / "gpt2", attn_pdrop=0, embd_pdrop=0, resid_pdrop=0).train()
+
+
+@pytest.fixture
+def tokenizer(assets):
+    return AutoTokenizer.from_pretrained(assets / "gpt2")
+
+
+def windows_of(path, tokenizer, size=4, vocabulary=400):
+    cfg = trainer.Config(cache_dir=str(path.parent / "cache"))
+    return trainer.Windows([str(path)], "--train_data", tokenizer, vocabulary, size, cfg)
+
+
+def test_loss_and_gradient_equal_hugging_faces(gpt2, assets, monkeypatch):
+    monkeypatch.setattr(common, "LOGITS_AT_ONCE", 3000)
+    windows = torch.randint(gpt2.config.vocab_size, (3, 21))
+    expected = gpt2(windows[:2], labels=windows[:2]).loss
+    expected.backward()
+    cfg = trainer.Config(str(assets / "gpt2"), from_scratch=False, dropout_mode="none")
+    ours = trainer.build_model(cfg, common.load_config(cfg))
+    loss = trainer.NextTokenLoss(ours, torch.float32)(windows, torch.tensor([1.0, 1.0, 0.0])) / 40
+    loss.backward()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, gpt2)), rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.1, 0.3, 0.5])
+def test_the_budget_holds_for_any_logits(rate):
+    torch.manual_seed(0)
+    extremes = (torch.rand(500, 256) > torch.rand(500, 1)) * 2.0 - 1
+    logits = trainer.LOGIT_LIMIT * torch.cat([extremes, (torch.randn(500, 256) * torch.rand(500, 1) * 5).tanh()])
+    assert ((-trainer.within_budget(logits, rate)).sigmoid().mean(1) - rate).abs().max() < 0.015
+    mask = trainer.AdversarialMask.apply(logits, trainer.logistic_noise(logits), rate, torch.ones(()))
+    assert mask.unique().tolist() == [0, 1] and 1 - mask.mean() == pytest.approx(rate, abs=0.005)
+
+
+def test_the_masks_gradient_is_that_of_the_generators_objective():
+    torch.manual_seed(0)
+    logits, noise, upstream = torch.randn(3, 2, 5, 16, dtype=torch.float64).unbind()
+    logits.requires_grad_()
+    shift = torch.zeros(2, 5, 1, dtype=torch.float64)
+    for _ in range(200):  # a slow solver, which autograd differentiates
+        shift = shift + 4 * (0.8 - (logits + shift).sigmoid().mean(-1, keepdim=True))
+    entropy = torch.distributions.Bernoulli(logits=logits + shift).entropy().sum()
+    objective = 0.2 * (upstream * (logits + shift + noise).sigmoid()).sum() + 0.03 * entropy
+    mask = trainer.AdversarialMask.apply(logits, noise, 0.2, torch.tensor(0.03, dtype=torch.float64))
+    torch.testing.assert_close(torch.autograd.grad(mask, logits, upstream), torch.autograd.grad(-objective, logits))
+
+
+def test_no_mask_depends_on_a_later_token(gpt2):
+    sites, masks = trainer.install_adversary(gpt2, 0.3), []
+    assert len(sites) == 5
+    torch.nn.init.normal_(next(iter(sites)).generator.mlp[-1].weight)
+    for site in sites:
+        site.register_forward_hook(lambda _, __, output: masks.append(output == 0))
+    tokens = torch.randint(300, (1, 30))
+    for changed in (tokens, torch.cat([tokens[:, :12], tokens[:, 12:] + 1], dim=1)):
+        torch.manual_seed(1)
+        gpt2(changed)
+    for before, after in zip(masks[:5], masks[5:], strict=True):
+        assert before[:, :12].equal(after[:, :12]) and not before[:, 12:].equal(after[:, 12:])
+
+
+def test_a_trained_adversary_costs_more_than_random_masks_of_the_same_rate(gpt2):
+    windows = (torch.arange(17) * 3 + torch.arange(8)[:, None]) % 40
+
+    def run(parameters, steps):
+        optimizer, losses = torch.optim.Adam(parameters, 3e-3), []
+        for _ in range(steps):
+            optimizer.zero_grad()
+            losses.append(trainer.NextTokenLoss(gpt2, torch.float32)(windows, torch.ones(8)) / 128)
+            losses[-1].backward()
+            optimizer.step()
+        return torch.stack(losses).detach()
+
+    run(gpt2.parameters(), 80)
+    gpt2.requires_grad_(False)
+    sites = list(trainer.install_adversary(gpt2, 0.1))
+    sites[0].generator.token_weight = torch.tensor(1 / 128)
+    for module in gpt2.modules():
+        if isinstance(module, torch.nn.Dropout):
+            assert module.p == 0  # nothing else drops
+    at_random = run([torch.zeros(1, requires_grad=True)], 10).mean()  # an untrained generator's logits are all equal
+    adversarial = run(torch.nn.ModuleList(sites).parameters(), 100)[-10:].mean()
+    assert adversarial > 1.2 * at_random
+    assert torch.stack([site.dropped for site in sites]).mean() == pytest.approx(0.1, abs=0.02)
+
+
+def test_agd_keeps_the_layout_promise_with_the_noise_held_fixed(assets, tmp_path):
+    fixed = "import torch\ntorch.rand_like = lambda x: ((torch.arange(x[0].numel()) * 0.618 + 0.1) % 1).view_as(x[0])"
+    for ranks, micro in ((1, 7), (3, 2)):
+        flags = f"--dropout_mode agd --gen_steps 1 --max_steps 2 --micro_batch_size {micro}"
+        Job("gpt2", assets).run(tmp_path / str(ranks), flags, ranks=ranks, prelude=fixed)
+    for one, three in zip(*(checkpoint(tmp_path / name)["optimizers"] for name in "13"), strict=True):
+        one, three = (torch.cat([state["exp_avg"].flatten() for state in part.values()]) for part in (one, three))
+        assert one.any() and (one - three).norm() < 1e-3 * one.norm()
+
+
+def test_the_arms_share_weights_and_batches_and_export_a_plain_gpt2(assets, tmp_path):
+    for mode in ("none", "random", "agd"):
+        rate = "1e-9" if mode == "random" else "1e-7"
+        Job("gpt2", assets).run(tmp_path / mode, f"--dropout_mode {mode} --dropout {rate} --max_steps 1")
+        _, report = AutoModelForCausalLM.from_pretrained(tmp_path / mode / "final", output_loading_info=True)
+        assert not report["missing_keys"] and not report["unexpected_keys"]
+    plain = gradient(tmp_path / "none")
+    for mode in ("random", "agd"):
+        assert metrics(tmp_path / mode, "valid_loss")[0] == metrics(tmp_path / "none", "valid_loss")[0]
+        torch.testing.assert_close(gradient(tmp_path / mode)[: len(plain)], plain)
+
+
+def test_the_logged_drop_rate_is_real_and_the_priors_are_saved(assets, tmp_path):
+    Job("gpt2", assets).run(tmp_path, "--dropout_mode agd --dropout 0.2 --gen_lr 1e-2 --max_steps 20")
+    rates = [row["drop_rate"] for row in metrics(tmp_path)]
+    assert len(set(rates)) > 10 and all(abs(rate - 0.2) < 0.02 for rate in rates)
+    weights = checkpoint(tmp_path)["model"]
+    magnitudes, gradients = weights["transformer.h.1.mlp.dropout.priors"]
+    torch.testing.assert_close(magnitudes, weights["transformer.h.1.mlp.c_proj.weight"].abs().mean(0))
+    assert gradients.min() > 0
+
+
+def test_residual_projections_start_scaled_by_depth_and_attention_is_never_dropped(assets):
+    cfg = trainer.Config(str(assets / "gpt2"), config_overrides="n_layer=8,n_embd=64")
+    block = trainer.build_model(cfg, common.load_config(cfg)).transformer.h[3]
+    assert block.mlp.c_proj.weight.std().item() == pytest.approx(0.02 / 4, rel=0.05)
+    assert (block.attn.attn_dropout.p, block.attn.resid_dropout.p) == (0, 0.1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pieces_have_the_ids_of_the_whole_text(seed, tokenizer, tmp_path):
+    text = "a" + "".join(
+        random.Random(seed).choices([*tiny.WORDS, *" \n" * 9, "\t", "\u3000", "'s", "\x1f", "."], k=400)
+    )
+    (tmp_path / "a.txt").write_text(text, "utf-8")
+    pieces = [piece for piece, _ in trainer.text_pieces(tmp_path / "a.txt", "utf-8", size=3)]
+    assert len(pieces) > 5
+    assert [i for piece in pieces for i in tokenizer.encode(piece)] == tokenizer.encode(text)
+
+
+def test_documents_end_in_the_end_of_text_token_and_windows_share_no_target(tokenizer, tmp_path):
+    windows = windows_of(
+        tiny.write_rows(tmp_path / "a.jsonl", [{"text": "a cat\n\nsees"}, {"text": "the dog"}]), tokenizer, 2
+    )
+    assert tokenizer.decode(windows.tokens.tolist()) == "a cat\n\nsees<|endoftext|>the dog<|endoftext|>"
+    targets = windows.load(range(len(windows)), torch.device("cpu"))[:, 1:].flatten().tolist()
+    assert targets == windows.tokens[1 : 1 + len(targets)].tolist() and len(windows.tokens) - len(targets) <= 2
+
+
+def shard(ids, magic=20240520, dtype="<u2"):
+    return np.array([magic, 1, len(ids), *[0] * 253], "<i4").tobytes() + np.array(ids, dtype).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("content", "top"),
+    [
+        (np.array([1, 2, 3, 4, 399], "<u2").tobytes(), 399),
+        (shard([1, 2, 3, 4, 399]), 399),
+        (shard([1, 2, 3, 4, 70_000], 20240801, "<u4"), 70_000),
+    ],
+    ids=["raw", "headed", "wide"],
+)
+def test_token_files(content, top, tokenizer, tmp_path):
+    (tmp_path / "a.BIN").write_bytes(content)
+    assert windows_of(tmp_path / "a.BIN", tokenizer, vocabulary=top + 1).tokens.tolist() == [1, 2, 3, 4, top]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.bin", bytes(21), "truncated"),
+        ("a.bin", b"", "empty"),
+        ("a.bin", shard([1] * 9)[:-2], "truncated"),
+        ("a.bin", shard([1] * 9)[:100], "truncated"),
+        ("a.bin", shard([1, 2, 400, 4, 5]), "token 2 has id 400"),
+        ("a.bin", bytes(8), "--block_size"),
+        ("a.bin.gz", gzip.compress(bytes(40)), "unpack"),
+    ],
+    ids=range(7),
+)
+def test_bad_token_files_are_refused(name, content, cause, tokenizer, tmp_path, refusal):
+    (tmp_path / name).write_bytes(content)
+    line = refusal(windows_of, tmp_path / name, tokenizer)
+    assert cause in line and name in line
+
+
+def test_perplexity_and_lambada_equal_a_plain_computation(assets, tokenizer, tmp_path):
+    job = Job("gpt2", assets)
+    texts = ["the red cat sees a river", "a dog chases the bird", "small fish finds a stone", "a dog chases the zebra"]
+    (tmp_path / "train.txt").write_text("\n".join(texts[:3] * 20))
+    lambada = tiny.write_rows(tmp_path / "lambada.jsonl", [{"text": text} for text in texts])
+    job.run(
+        tmp_path, "--max_steps 60 --lr 1e-2 --train_data", tmp_path / "train.txt", "--lambada_data", lambada, ranks=2
+    )
+    model, scores = AutoModelForCausalLM.from_pretrained(tmp_path / "final"), metrics(tmp_path, "perplexity")[-1]
+    windows = torch.tensor([*tokenizer.encode(job.valid.read_text()), 0]).unfold(0, 17, 16)
+    assert scores["perplexity"] == pytest.approx(model(windows, labels=windows).loss.exp().item(), rel=1e-4)
+    losses, hits = [], []
+    for text in texts:
+        ids, count = torch.tensor(tokenizer.encode(text)), len(tokenizer.encode(" " + text.split()[-1]))
+        logits = model(ids[None]).logits[0, -count - 1 : -1]
+        losses.append(F.cross_entropy(logits, ids[-count:], reduction="sum").item())
+        hits.append(logits.argmax(-1).equal(ids[-count:]))
+    assert 0 < scores["lambada_accuracy"] == np.mean(hits) < 1
+    assert scores["lambada_perplexity"] == pytest.approx(math.exp(np.mean(losses)), rel=1e-3)

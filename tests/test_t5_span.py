@@ -1,0 +1,189 @@
+import math
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from launcher import assert_same_bits, checkpoint, gradient, metrics
+from tiny import KILL, Job, at_step
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+import common
+import t5_span
+
+SENTINELS, EOS = range(-2, -2000, -1), -1
+
+
+def corpus(model, path, **flags):
+    cfg, tokenizer = t5_span.Config(cache_dir=str(path.parent / "cache"), **flags), AutoTokenizer.from_pretrained(model)
+    return t5_span.Corpus([str(path)], "--train_data", tokenizer, cfg), tokenizer
+
+
+def test_source_and_target_splice_back_to_the_window():
+    rng = np.random.default_rng(0)
+    for _ in range(2000):
+        length, rate, span = int(2 ** rng.uniform(1, 11)), rng.uniform(0.01, 0.99), rng.uniform(1, 12)
+        source, target = (x.tolist() for x in t5_span.corrupt_spans(np.arange(length), rate, span, SENTINELS, EOS, rng))
+        assert source.pop() == target.pop() == EOS
+        spans = {}
+        for token in target:
+            spans.setdefault(token, []) if token < 0 else spans[min(spans)].append(token)
+        assert [t for t in source if t < 0] == list(spans) == list(SENTINELS[: len(spans)])
+        assert [t for token in source for t in spans.get(token, [token])] == list(range(length))
+        assert all(spans.values()) and not any(a < 0 and b < 0 for a, b in zip(source, source[1:], strict=False))
+        hidden = sum(map(len, spans.values()))
+        assert abs(hidden - length * rate) <= 1
+        assert abs(len(spans) - hidden / span) <= 1 or len(spans) == length - hidden
+
+
+def test_the_window_is_the_longest_that_fits():
+    rng = np.random.default_rng(0)
+
+    def lengths(window, rate, span):
+        return tuple(map(len, t5_span.corrupt_spans(np.arange(window), rate, span, SENTINELS, EOS, rng)))
+
+    assert t5_span.window_length(512, 512, 0.15, 3) == 568 and lengths(568, 0.15, 3) == (512, 114)
+    for _ in range(200):
+        limits, rate, span = rng.integers(3, 600, 2), rng.uniform(0.05, 0.9), rng.uniform(1, 10)
+        window = t5_span.window_length(*limits, rate, span)
+        assert (lengths(window, rate, span) <= limits).all() and (lengths(window + 1, rate, span) > limits).any()
+        assert (lengths(rng.integers(2, window + 1), rate, span) <= limits).all()  # a corpus's tail
+        source, target = t5_span.split_prefix(tokens := np.arange(rng.integers(2, max(limits) + 1)), *limits, EOS, rng)
+        assert (
+            [*source[:-1], *target[:-1]] == list(tokens)
+            and 2 <= len(source) <= limits[0]
+            and 2 <= len(target) <= limits[1]
+        )
+
+
+@pytest.mark.parametrize("name", ["t5", "mt5"])
+def test_packing_keeps_every_token_and_special_strings_stay_text(name, assets, tmp_path):
+    lines = [*tiny.sentences(30, 0), "a <pad> cat </s> sees <extra_id_0> <unk>"]
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    data, tokenizer = corpus(assets / name, tmp_path / "a.txt", source_max_token_len=20)
+    windows = [data.cache[index][1:].tolist() for index in range(len(data))]
+    assert {len(window) for window in windows[:-1]} == {data.window}
+    text = "".join("\n" if i == 1 else tokenizer.convert_ids_to_tokens(i) for window in windows for i in window)
+    assert [line.strip() for line in text.replace("▁", " ").splitlines()] == lines
+    assert not {0, 2, *data.sentinels} & {i for window in windows for i in window}
+    assert tokenizer.convert_ids_to_tokens(data.sentinels[7]).lstrip("▁") == "<extra_id_7>"
+    draws = [data.pair(0, (1, epoch))[0].tolist() for epoch in (0, 0, 1, 2, 3)]
+    assert draws[0] == draws[1] and len(set(map(tuple, draws))) > 1
+
+
+def test_supervised_rows(assets, tmp_path):
+    rows = [
+        {"text": "问题：天地答案：人"},
+        {"text": "问题:答案:山 答案: 水"},
+        {"source": "a cat", "target": "dog " * 20},
+    ]
+    rows += [{"text": "山问题：天答案：地", "source": "wiki"}, {"text": "问题：天"}]
+    data, tokenizer = corpus(assets / "mt5", tiny.write_rows(tmp_path / "a.jsonl", rows), target_max_token_len=5)
+    pairs = [
+        [tokenizer.decode(ids) for ids in data.pair(index, ())] for index in range(len(data)) if data.cache[index][0]
+    ]
+    assert pairs == [["问题：天地</s>", "人</s>"], ["问题:答案:山</s>", "水</s>"], ["a cat</s>", "dog dog dog dog</s>"]]
+    assert "3 supervised rows, with 0 sources and 1 targets truncated" in data.summary
+    (tmp_path / "b.txt").write_text("q. cat (a) dog\n")
+    data, _ = corpus(assets / "mt5", tmp_path / "b.txt", question_marker="q.", answer_marker="(a)", max_unk_share=1)
+    assert tokenizer.decode(data.pair(0, ())[1]) == "dog</s>"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--source_max_token_len 2048", ["2,274", "114 sentinels", "100"]),
+        ("--source_max_token_len 512 --max_extra_id 20", ["28 sentinels", "20"]),
+        ("--model_type t5", ["--model_type", "mt5"]),
+        ("--strategy fsdp --optimizer adafactor", ["adafactor", "adamw"]),
+    ],
+)
+def test_refusals(flags, words, assets, tmp_path):
+    Job("t5", assets).start(tmp_path, flags).refuses(*words)
+
+
+def test_a_corpus_that_the_tokenizer_cannot_spell_is_refused(assets, tmp_path, refusal):
+    (tmp_path / "a.txt").write_text("Привет, мир\n", "utf-8")
+    assert "<unk>" in refusal(corpus, assets / "t5", tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("name", ["t5", "mt5", "wide"])
+def test_loss_and_gradient_equal_hugging_faces(name, assets, tmp_path, world):
+    folder = assets / name
+    if name == "wide":
+        tiny.build_t5(folder := tmp_path / "wide", multilingual=True, filler=66_000)
+    data, _ = corpus(folder, assets / "mixed_train.txt", source_max_token_len=24)
+    pairs = [data.pair(index, ()) for index in range(5)]
+    assert len({len(target) for _, target in pairs}) > 1 and (name != "wide" or pairs[0][0][0] > 65_535)
+    theirs, ours = (AutoModelForSeq2SeqLM.from_pretrained(folder) for _ in range(2))
+    tensors = [[torch.tensor(ids[None], dtype=torch.int64) for ids in pair] for pair in pairs]
+    expected = sum(theirs(input_ids=source, labels=target).loss * target.numel() for source, target in tensors)
+    loss = sum(t5_span.Seq2Seq(ours, torch.float32)(b, t5_span.summed_loss) for b in data.batches(pairs, 3, world))
+    (loss + expected).backward()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(
+        *([p.grad for p in model.parameters()] for model in (ours, theirs)), rtol=1e-3, atol=2e-4
+    )
+
+
+def test_fsdp_equals_ddp_and_each_resumes_the_other(assets, tmp_path):
+    job, flags = Job("t5", assets), "--optimizer adamw --dropout 0 --save_steps 1 --resume --show_training_ex 2"
+    for strategy, ranks in (("ddp", 2), ("deepspeed_stage_3", 3)):
+        job.start(tmp_path / strategy, flags, "--strategy", strategy, ranks=ranks, prelude=at_step(2, KILL)).is_killed()
+    one, other = gradient(tmp_path / "ddp"), gradient(tmp_path / "deepspeed_stage_3")
+    assert (one - other).norm() < 1e-5 * one.norm()
+    assert "prediction:" in job.run(tmp_path / "ddp", flags, "--strategy", "fsdp", ranks=3).out
+    job.run(tmp_path / "deepspeed_stage_3", flags, ranks=1)
+    job.run(tmp_path / "whole", flags)
+    for name in ("ddp", "deepspeed_stage_3"):
+        for key in ("loss", "valid_loss"):
+            got, expected = ([row[key] for row in metrics(tmp_path / run, key)] for run in (name, "whole"))
+            assert got == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "separate"),
+    [
+        ("mt5", "--strategy fsdp --precision bf16 --gradient_checkpointing", True),
+        ("mt5", "--from_scratch", True),
+        ("t5", "--from_scratch --config_overrides tie_word_embeddings=false,scale_decoder_outputs=false", True),
+        ("t5", "--strategy fsdp --training_objective prefix_lm", False),
+    ],
+)
+def test_a_separate_head_stays_separate_and_a_tied_one_tied(name, flags, separate, assets, tmp_path):
+    job, arguments = Job("t5", assets), (tmp_path, f"{flags} --save_steps 2 --resume --model_name", assets / name)
+    job.start(*arguments, ranks=2, prelude=at_step(3, KILL)).is_killed()
+    job.run(*arguments, ranks=2)
+    model, saved = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "final"), checkpoint(tmp_path)["model"]
+    assert model.lm_head.weight.equal(model.shared.weight) != separate and t5_span.shares_head(model.config) != separate
+    assert model.decoder.embed_tokens.weight is model.shared.weight
+    torch.testing.assert_close(common.distinct_weights(model), saved, rtol=0, atol=0)
+
+
+def test_epochs_patience_and_top_k_survive_a_resume(assets, tmp_path):
+    job = Job("t5", assets)
+    job.flags[job.flags.index("--max_steps") : job.flags.index("--max_steps") + 2] = ["--max_epochs", "9"]
+    # Asked to maximise a loss that falls, the run finds its best epoch in the first.
+    flags = "--global_batch_size 16 --lr 3e-2 --warmup 0 --monitor valid_loss --mode max --patience 3 --save_top_k 2"
+    flags += " --save_steps 1 --resume"
+    assert "stopping early" in job.run(tmp_path / "whole", flags, ranks=2).out
+    examples = len(corpus(job.model, job.train, source_max_token_len=24)[0])
+    ends = [math.ceil(epoch * examples / 16) for epoch in range(1, 5)]
+    rows, losses = metrics(tmp_path / "whole", "epoch"), [row["loss"] for row in metrics(tmp_path / "whole")]
+    assert [(row["epoch"], row["step"]) for row in rows] == list(enumerate(ends, 1)) and len(losses) == ends[-1]
+    assert rows[1]["avg_train_loss"] == pytest.approx(np.mean(losses[ends[0] : ends[1]]))
+    assert sorted(path.name for path in tmp_path.glob("whole/epochs/*")) == ["epoch_0001", "epoch_0002"]
+    job.start(tmp_path / "broken", flags, ranks=2, prelude=at_step(ends[2] + 2, KILL)).is_killed()
+    for _ in range(2):  # the second time it has finished
+        job.run(tmp_path / "broken", flags, ranks=2)
+        assert_same_bits(tmp_path / "whole", tmp_path / "broken")
+
+
+def test_the_defaults_follow_the_strategy_and_flags_win():
+    def parsed(*flags):
+        cfg = common.parse_flags(t5_span.Config, "", flags)
+        return cfg.optimizer, cfg.lr, cfg.weight_decay
+
+    assert parsed() == ("adafactor", 1e-3, 0)
+    assert parsed("--strategy", "deepspeed_stage_3") == ("adamw", 1e-4, 0.01)
+    assert parsed("--strategy", "fsdp", "--lr", "1e-3", "--l2", "0.") == ("adamw", 1e-3, 0)
