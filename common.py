@@ -5,6 +5,7 @@ In order: flags, ranks, the plan of a step, reading files, the data cache, model
 
 import argparse
 import ast
+import atexit
 import fcntl
 import functools
 import gzip
@@ -25,7 +26,7 @@ import uuid
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -199,6 +200,24 @@ def join_ranks(cfg: Flags, tf32: bool = True) -> World:
     backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=device_id)
     return World(rank, size, device, pick_dtype(cfg.precision, device))
+
+
+def on_rank_zero(function: Callable[..., T]) -> Callable[..., T]:
+    """Every rank calls, rank 0 does the work, and all get its result. If it fails, all leave, not just rank 0."""
+
+    @functools.wraps(function)
+    def shared(*arguments: Any, **keywords: Any) -> T:
+        outcome: list[Any] = [None]
+        try:
+            outcome[0] = function(*arguments, **keywords) if dist.get_rank() == 0 else None
+        except SystemExit as leaving:
+            outcome[0] = leaving
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], SystemExit):
+            raise outcome[0]
+        return outcome[0]
+
+    return shared
 
 
 def to_device(array: Any, device: torch.device) -> Tensor:
@@ -414,7 +433,10 @@ def whole_folder(folder: Path) -> Iterator[Path]:
         remove(folder)
         sync(scratch.rename(folder).parent)
     except Exception as error:  # torch and safetensors each have their own exception for a full disk
-        fail(f"could not write {folder}: {error.__context__ or error}; free some space there and run again")
+        cause: BaseException = error
+        while cause.__context__:
+            cause = cause.__context__
+        fail(f"could not write {folder}: {cause}; free some space there and run again")
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -585,7 +607,8 @@ def load_model(cfg: Flags, auto_class: Any, config: Any) -> Any:
             if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
                 say(f"notice: {len(missing)} weights are not in the model's files and start at random: {missing[:3]}")
         if cfg.gradient_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # renamed
+            enable({"use_reentrant": False})
     for module in list(model.modules()):
         if isinstance(getattr(module, "act", None), NewGELUActivation):
             module.act = nn.GELU("tanh")  # the same function in one kernel, not eight
@@ -594,6 +617,8 @@ def load_model(cfg: Flags, auto_class: Any, config: Any) -> Any:
 
 def compile_blocks(model: nn.Module, dynamic: bool | None = None) -> None:
     """Compile in place, block by block: equal blocks share one graph, and the weights keep their names."""
+    # Training or not, padded or not, one row or more: each needs a graph, and past the limit of 8 none is compiled.
+    torch._dynamo.config.recompile_limit = 32
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     for block in blocks or [model]:
         block.compile(dynamic=dynamic)
@@ -727,9 +752,7 @@ class Checkpoints:
         self.cfg, self.rank, self.folder = cfg, world.rank, Path(cfg.output_dir)
         self.fixed = {name: getattr(cfg, name) for name in ("from_scratch", "config_overrides", "seed")}
         self.fixed |= {"model_name_or_path": os.path.normpath(cfg.model_name_or_path), **fixed}
-        steps = [self.claim() if self.rank == 0 else 0]
-        dist.broadcast_object_list(steps)
-        self.step = steps[0]
+        self.step: int = self.claim()
         self.progress: dict[str, Any] = self.read()["progress"] if self.step else {}
 
     def path(self, step: int) -> Path:
@@ -739,6 +762,7 @@ class Checkpoints:
         names = (re.fullmatch(r"step_(\d{6,})", path.name) for path in self.folder.glob("checkpoints/*"))
         return sorted(int(name[1]) for name in names if name)
 
+    @on_rank_zero
     def claim(self) -> int:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -802,15 +826,17 @@ class Checkpoints:
             "optimizers": gathered([optimizer.state_dict()["state"] for optimizer in self.optimizers]),
             "scaler": self.scaler.state_dict(),
         }
-        if self.rank == 0:
-            with whole_folder(self.path(step)) as scratch, (scratch / "state.pt").open("wb") as file:
-                torch.save(state, file)
-            if stopping:  # job scripts requeue by this marker, since torchrun's exit status tells them nothing
-                (self.folder / "STOPPED").write_text(f"{step}\n")
-                say(f"stopped by a signal; saved {self.path(step)}. Continue with --resume")
-            for old in self.saved_steps()[: -self.cfg.keep_checkpoints]:
-                remove(self.path(old))
-        dist.barrier()
+        self.write(step, state, stopping)
+
+    @on_rank_zero
+    def write(self, step: int, state: dict[str, Any], stopping: bool) -> None:
+        with whole_folder(self.path(step)) as scratch, (scratch / "state.pt").open("wb") as file:
+            torch.save(state, file)
+        for old in self.saved_steps()[: -self.cfg.keep_checkpoints]:
+            remove(self.path(old))
+        if stopping:  # job scripts requeue by this marker, since torchrun's exit status tells them nothing
+            (self.folder / "STOPPED").write_text(f"{step}\n")
+            say(f"stopped by a signal; saved {self.path(step)}. Continue with --resume")
 
     def improved(self, score: float) -> bool:
         """Whether `score` is the lowest of the run so far."""
@@ -867,11 +893,11 @@ class Log:
         idle = {"eval_steps": not cfg.valid_data, **idle}
         if names := [f"--{name}" for name in cfg.given if any(idle[key] for key in idle if name in key.split())]:
             say(f"notice: no effect in this run: {', '.join(names)}")
-        if world.rank == 0:
-            self.start_trackers(self.start_files(start), start)
+        self.start_trackers(self.start_files(start), start)
         self.bar = tqdm(initial=start, total=steps, unit="step", disable=world.rank > 0 or None, leave=False)
         self.last_step, self.last_time = start, time.perf_counter()
 
+    @on_rank_zero
     def start_files(self, start: int) -> str:
         """Cut metrics.jsonl back to step `start`, write run.json, and return the run's id."""
         run_id, kept = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12], 0
@@ -908,6 +934,7 @@ class Log:
             self.trackers.pop(name, None)
             say(f"notice: going on without {name}: {error!r}")
 
+    @on_rank_zero
     def start_trackers(self, run_id: str, start: int) -> None:
         wanted = "wandb" in self.cfg.report_to or (
             os.environ.get("WANDB_PROJECT") and importlib.util.find_spec("wandb")
@@ -927,9 +954,8 @@ class Log:
                 purge = start + 1 if start else 0
                 self.trackers["tensorboard"] = SummaryWriter(self.folder / "tensorboard", purge_step=purge)
 
+    @on_rank_zero
     def write(self, step: int, values: dict[str, Any], picture: np.ndarray | None = None) -> None:
-        if self.world.rank > 0:
-            return
         # JSON has no word for infinity, which is the norm of a step that loss scaling skipped.
         row = {"step": step} | {
             k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
@@ -979,5 +1005,7 @@ class Log:
         if finished:
             scores = describe({name: value for name, value in self.scores.items() if not isinstance(value, str)})
             say(f"the model is in {self.folder / 'final'}" + (f"; at {scores}" if scores else ""))
-        dist.barrier()
+        # The group has to outlive DDP. If DDP drops the last reference, it waits for gloo's threads while it holds the
+        # interpreter lock that they need, and the process hangs.
+        atexit.register(lambda group: None, dist.group.WORLD)
         dist.destroy_process_group()

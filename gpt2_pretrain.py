@@ -83,7 +83,7 @@ def within_budget(logits: Tensor, rate: float) -> Tensor:
     """
     odds = (-logits).exp()  # of a drop
     factor = rate / odds.mean(-1, keepdim=True)
-    for _ in range(4):
+    for _ in range(5):
         drop = odds / (odds + 1 / factor)
         mean = drop.mean(-1, keepdim=True)
         factor = factor * (1 + (rate - mean) / (mean - (drop * drop).mean(-1, keepdim=True)))
@@ -334,12 +334,12 @@ def evaluate(
     return scores | {"sample": tokenizer.decode(sample[0, 1:])}
 
 
+@common.on_rank_zero
 def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
     """A plain GPT-2: the generator stays behind in the checkpoints."""
-    if dist.get_rank() == 0:
-        with common.whole_folder(Path(cfg.output_dir, name)) as folder:
-            gpt2.save_pretrained(folder, state_dict={k: v for k, v in gpt2.state_dict().items() if "drop" not in k})
-            tokenizer.save_pretrained(folder)
+    with common.whole_folder(Path(cfg.output_dir, name)) as folder:
+        gpt2.save_pretrained(folder, state_dict={k: v for k, v in gpt2.state_dict().items() if "drop" not in k})
+        tokenizer.save_pretrained(folder)
 
 
 # ---------------------------------------------------------------- Training
@@ -426,8 +426,10 @@ def main() -> None:
     adversary = list(nn.ModuleList(sites).parameters())
     if adversary:
         optimizers.append(torch.optim.AdamW(adversary, cfg.gen_lr, fused=True))
-    if cfg.compile:
-        common.compile_blocks(gpt2)
+    for block in gpt2.transformer.h if cfg.compile else ():
+        # A site records what it dropped, which a graph that has the recomputation inside it may not do.
+        for part in (block.attn, block.mlp) if sites and cfg.gradient_checkpointing else (block,):
+            common.compile_blocks(part)
     model = common.replicate(NextTokenLoss(gpt2, world.dtype), world)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
     checkpoints.attach(gpt2, optimizers, scaler)

@@ -411,6 +411,7 @@ def evaluate(model: Any, data: common.Cache, cfg: Config, world: World) -> dict[
     return dict(zip(("valid_loss", "recall@1", "recall@10", "mrr@10", "ndcg@10"), totals.tolist(), strict=True))
 
 
+@common.on_rank_zero
 def export(model: Any, tokenizer: Any, cfg: Config, name: str) -> None:
     """A Hugging Face folder, with the small files that tell sentence-transformers how to pool and normalise."""
     modes = {"mean": "mean_tokens", "cls": "cls_token", "last": "lasttoken"}
@@ -425,14 +426,13 @@ def export(model: Any, tokenizer: Any, cfg: Config, name: str) -> None:
         "1_Pooling/config.json": {"word_embedding_dimension": model.config.hidden_size}
         | {f"pooling_mode_{mode}": pooling == cfg.pooling for pooling, mode in modes.items()},
     }
-    if dist.get_rank() == 0:
-        with common.whole_folder(Path(cfg.output_dir, name)) as folder:
-            model.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
-            for path in modules:
-                (folder / path).mkdir(exist_ok=True)
-            for path, content in files.items():
-                (folder / path).write_text(json.dumps(content, indent=2))
+    with common.whole_folder(Path(cfg.output_dir, name)) as folder:
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        for path in modules:
+            (folder / path).mkdir(exist_ok=True)
+        for path, content in files.items():
+            (folder / path).write_text(json.dumps(content, indent=2))
 
 
 # ---------------------------------------------------------------- Training

@@ -505,10 +505,9 @@ def build_model(cfg: Config, config: Any, size: int, saved: dict[str, Any], samp
     return model
 
 
+@common.on_rank_zero
 def export(model: Coder | LatentGPT2, renderer: Renderer, alphabet: str, cfg: Config, name: str) -> None:
     """The backbone as a Hugging Face folder, and beside it all else that writing needs."""
-    if dist.get_rank() > 0:
-        return
     settings = [*DRAWING, "latent_dim"] + ["head", "templates"] * (cfg.stage > 0)
     about = {"format": common.FORMAT, "stage": cfg.stage, "strip": cfg.max_seq_length, "alphabet": alphabet}
     weights = model.state_dict(prefix="coder." if cfg.stage == 0 else "")
@@ -618,8 +617,7 @@ def evaluate(
             more, sections = reconstructions(model, strips[real], reader, cfg)
     model.train()
     image = picture(sections, cfg.pixels_per_patch)
-    if world.rank == 0:
-        save_picture(image, Path(cfg.output_dir, "pictures", f"step_{step:06d}.png"))
+    common.on_rank_zero(save_picture)(image, Path(cfg.output_dir, "pictures", f"step_{step:06d}.png"))
     return scores | more, np.asarray(image)
 
 

@@ -368,10 +368,14 @@ def show_example(model: nn.Module, batch: Batch, tokenizer: Any) -> None:
 
 def export(t5: Any, tokenizer: Any, cfg: Config, name: str) -> None:
     weights = common.gathered(common.distinct_weights(t5))  # a separate head is a weight of its own, a tied one is not
-    if dist.get_rank() == 0:
+
+    @common.on_rank_zero
+    def write() -> None:
         with common.whole_folder(Path(cfg.output_dir, name)) as folder:
             t5.save_pretrained(folder, state_dict=weights)
             tokenizer.save_pretrained(folder)
+
+    write()
 
 
 class Epochs:
@@ -427,6 +431,11 @@ def build_model(cfg: Config, config: Any, world: World) -> tuple[Any, Any]:
     t5 = common.load_model(cfg, AutoModelForSeq2SeqLM, config)
     if cfg.from_scratch and not shares_head(config):
         t5.lm_head.weight = nn.Parameter(torch.randn_like(t5.lm_head.weight) * config.d_model**-0.5)
+    for stack in (t5.encoder, t5.decoder):
+        # Every layer adds this (S, S, heads) bias to its scores. Lay it out as they are: by head, in their type.
+        stack.block[0].layer[0].SelfAttention.relative_attention_bias.register_forward_hook(
+            lambda _, __, bias: bias.to(world.dtype).movedim(2, 0).contiguous().movedim(0, 2)
+        )
     if cfg.compile:
         common.compile_blocks(t5, dynamic=True)
     model = Seq2Seq(t5, world.dtype)

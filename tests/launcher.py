@@ -67,7 +67,7 @@ class Ranks:
             if process.is_alive():
                 os.kill(process.pid, number)
 
-    def wait(self, seconds=240):
+    def wait(self, seconds=150):
         """As torchrun does: when one rank fails, end the others."""
         deadline = time.monotonic() + seconds
         while self.running and not any(p.exitcode for p in self.processes) and time.monotonic() < deadline:

@@ -60,7 +60,7 @@ def test_the_window_is_the_longest_that_fits():
 def test_packing_keeps_every_token_and_special_strings_stay_text(name, assets, tmp_path):
     lines = [*tiny.sentences(30, 0), "a <pad> cat </s> sees <extra_id_0> <unk>"]
     (tmp_path / "a.txt").write_text("\n".join(lines))
-    data, tokenizer = corpus(assets / name, tmp_path / "a.txt", source_max_token_len=20)
+    data, tokenizer = corpus(assets / name, tmp_path / "a.txt", source_max_token_len=60)
     windows = [data.cache[index][1:].tolist() for index in range(len(data))]
     assert {len(window) for window in windows[:-1]} == {data.window}
     text = "".join("\n" if i == 1 else tokenizer.convert_ids_to_tokens(i) for window in windows for i in window)

@@ -67,6 +67,8 @@ def test_tensorboard_forgets_the_steps_that_a_resume_repeats(job, tmp_path):
 
 def test_failing_trackers_do_not_stop_training(assets, tmp_path):
     broken = "import sys, torch.utils.tensorboard as t\nsys.modules['wandb'] = None\nt.SummaryWriter.add_scalar = None"
-    out = Job("gpt2", assets).run(tmp_path, "--report_to wandb tensorboard", prelude=broken).out
+    out = (
+        Job("gpt2", assets).run(tmp_path, "--report_to wandb tensorboard", prelude=broken, env=wandb_env(tmp_path)).out
+    )
     assert out.count("going on without wandb") == out.count("going on without tensorboard") == 1
     assert len(metrics(tmp_path)) == 6
