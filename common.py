@@ -30,7 +30,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -328,7 +328,8 @@ def read_lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[tup
         with open_text(path, encoding) as file:
             for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
                 where, line = f"{path}:{number}", line.removeprefix("\ufeff")
-                require(not NOT_TEXT.search(line), f"{where}: {wrong_encoding}")
+                if bad := NOT_TEXT.search(line):
+                    fail(f"{where}: {'has a NUL, so it ' if bad[0] == chr(0) else ''}{wrong_encoding}")
                 require(len(line) < limit, f"{where}: the line is over the limit of {limit:,} characters; split it")
                 empty = empty and not line.strip()
                 yield where, line
@@ -380,7 +381,8 @@ def read_rows(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]
 def text_field(where: str, row: dict[str, Any], name: str = "text") -> str:
     text = row.get(name)
     if not isinstance(text, str):
-        fail(f"{where}: needs a field {name!r} that holds text; its fields are {list(row)[:10]}")
+        found = f"it holds {json.dumps(text, default=str)[:40]}" if name in row else f"there are {list(row)[:10]}"
+        fail(f"{where}: needs a field {name!r} that holds text; {found}")
     require(len(text) < MAX_LINE, f"{where}: {name!r} is over the limit of {MAX_LINE:,} characters; split it")
     require(not NOT_TEXT.search(text.replace("\0", "")), f"{where}: {name!r} holds half a surrogate pair; remove it")
     return text
@@ -692,8 +694,9 @@ def head_scores(hidden: Tensor, matrix: Tensor, words: int, targets: Tensor) -> 
     """For evaluation: each row's cross-entropy, and whether its top logit is the target's. (2, N)"""
     scores = []
     for logits, _, target in logit_tiles(hidden, matrix, words, targets):
-        top, own = logits.amax(dim=1).float(), logits.gather(1, target[:, None])[:, 0].float()
-        scores.append(torch.stack([top - logits.softmax(dim=1).amax(dim=1).float().log() - own, own == top]))
+        (top, likeliest), own = logits.max(dim=1), logits.gather(1, target[:, None])[:, 0]
+        loss = top.float() - logits.softmax(dim=1).amax(dim=1).float().log() - own
+        scores.append(torch.stack([loss, likeliest == target]))
     return torch.cat(scores, dim=1)
 
 
@@ -862,116 +865,119 @@ def describe(values: dict[str, Any]) -> str:
     return "  ".join(f"{name} {short(value)}" for name, value in values.items())
 
 
+def announce(cfg: Flags, world: World, steps: int, examples: int, unit: str, idle: dict[str, Any]) -> None:
+    """Say what will happen. `idle` maps names of flags to whether they have no effect in this run."""
+    batch, precision = cfg.global_batch_size, str(world.dtype).removeprefix("torch.")
+    say(
+        f"{world.size} x {world.device.type}, {precision}, global batch {batch:,}, {steps:,} steps, "
+        f"{examples:,} {unit} ({steps * batch / examples:.3g} epochs)"
+    )
+    if batch > examples:
+        say("notice: the global batch is larger than the data set, so examples repeat within a step")
+    idle = {"eval_steps": not cfg.valid_data, **idle}
+    if names := [f"--{name}" for name in cfg.given if any(idle[key] for key in idle if name in key.split())]:
+        say(f"notice: no effect in this run: {', '.join(names)}")
+
+
+class Trackers:
+    """Weights & Biases and TensorBoard, where they are wanted. One that fails is dropped, and training goes on."""
+
+    def __init__(self) -> None:
+        self.open: dict[str, Any] = {}
+
+    @contextmanager
+    def guard(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.open.pop(name, None)
+            say(f"notice: going on without {name}: {error!r}")
+
+    def start(self, cfg: Flags, run_id: str, name: str, step: int) -> None:
+        env = os.environ
+        wanted = "wandb" in cfg.report_to or (env.get("WANDB_PROJECT") and importlib.util.find_spec("wandb"))
+        if wanted and env.get("WANDB_DISABLED", "").lower() not in ("true", "1", "yes", "on"):
+            with self.guard("wandb"):
+                import wandb
+
+                name, folder = env.get("WANDB_NAME", name), env.get("WANDB_DIR", cfg.output_dir)
+                self.open["wandb"] = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=vars(cfg))
+                self.open["wandb"].define_metric("*", step_metric="step")  # its own step cannot go back on a resume
+        if "tensorboard" in cfg.report_to:
+            with self.guard("tensorboard"):
+                from torch.utils.tensorboard import SummaryWriter
+
+                purge = step + 1 if step else 0
+                self.open["tensorboard"] = SummaryWriter(Path(cfg.output_dir, "tensorboard"), purge_step=purge)
+
+    def send(self, step: int, values: dict[str, Any], picture: np.ndarray | None) -> None:
+        if run := self.open.get("wandb"):
+            with self.guard("wandb"):
+                pictures = {} if picture is None else {"picture": sys.modules["wandb"].Image(picture)}
+                run.log({"step": step, **values, **pictures})
+        if board := self.open.get("tensorboard"):
+            with self.guard("tensorboard"):
+                for name, value in values.items():
+                    (board.add_text if isinstance(value, str) else board.add_scalar)(name, value, step)
+                if picture is not None:
+                    board.add_image("picture", picture, step, dataformats="HW")
+                board.flush()
+
+    def close(self) -> None:
+        for name, tracker in list(self.open.items()):
+            with self.guard(name):
+                (tracker.finish if name == "wandb" else tracker.close)()
+
+
 class Log:
-    """run.json, metrics.jsonl, the terminal and the trackers. Only rank 0 writes.
+    """run.json, metrics.jsonl, the terminal and the trackers, for a run that goes on from step `start`."""
 
-    `idle` maps names of flags to whether they have no effect in this run.
-    """
-
-    def __init__(
-        self,
-        cfg: Flags,
-        world: World,
-        start: int,
-        steps: int,
-        examples: int,
-        unit: str,
-        idle: dict[str, Any],
-        name: str = "",
-    ) -> None:
-        self.cfg, self.world, self.steps, self.folder = cfg, world, steps, Path(cfg.output_dir)
-        self.name = name or self.folder.name
-        self.trackers: dict[str, Any] = {}
-        self.scores: dict[str, Any] = {}  # of the latest evaluation
-        batch, precision = cfg.global_batch_size, str(world.dtype).removeprefix("torch.")
-        say(
-            f"{world.size} x {world.device.type}, {precision}, global batch {batch:,}, {steps:,} steps, "
-            f"{examples:,} {unit} ({steps * batch / examples:.3g} epochs)"
-        )
-        if batch > examples:
-            say("notice: the global batch is larger than the data set, so examples repeat within a step")
-        idle = {"eval_steps": not cfg.valid_data, **idle}
-        if names := [f"--{name}" for name in cfg.given if any(idle[key] for key in idle if name in key.split())]:
-            say(f"notice: no effect in this run: {', '.join(names)}")
-        self.start_trackers(self.start_files(start), start)
+    def __init__(self, cfg: Flags, world: World, start: int, steps: int, name: str = "") -> None:
+        self.cfg, self.device, self.steps, self.folder = cfg, world.device, steps, Path(cfg.output_dir)
+        self.trackers = Trackers()
+        self.scores: dict[str, Any] = {}  # the latest of each measure
+        self.begin(start, name or self.folder.name)
         self.bar = tqdm(initial=start, total=steps, unit="step", disable=world.rank > 0 or None, leave=False)
         self.last_step, self.last_time = start, time.perf_counter()
 
     @on_rank_zero
-    def start_files(self, start: int) -> str:
-        """Cut metrics.jsonl back to step `start`, write run.json, and return the run's id."""
+    def begin(self, start: int, name: str) -> None:
+        """Write run.json, and cut metrics.jsonl back to step `start`."""
         run_id, kept = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12], 0
         with suppress(OSError, ValueError, KeyError):
             if self.cfg.resume:
                 run_id = json.loads((self.folder / "run.json").read_text())["id"]
         versions = {module.__name__: module.__version__ for module in (torch, transformers, np)}
         run = {"format": FORMAT, "id": run_id, "flags": vars(self.cfg), "versions": versions}
-        with self.writing(), (self.folder / "metrics.jsonl").open("a+b") as file:
+        with self.metrics() as file:
             (self.folder / ".run.json").write_text(json.dumps(run, indent=2) + "\n")
             (self.folder / ".run.json").replace(self.folder / "run.json")
             file.seek(0)
             with suppress(ValueError):  # a line that a kill cut short
-                while (
-                    start and (line := file.readline()).endswith(b"\n") and (row := json.loads(line))["step"] <= start
-                ):
+                for line in file if start else ():
+                    row = json.loads(line)
+                    if row["step"] > start:
+                        break
                     kept += len(line)
                     self.scores |= {} if "loss" in row else row
             file.truncate(kept)
-        return run_id
+        self.trackers.start(self.cfg, run_id, name, start)
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def metrics(self) -> Iterator[BinaryIO]:
         try:
-            yield
+            with (self.folder / "metrics.jsonl").open("a+b") as file:
+                yield file
         except OSError as error:
             fail(f"could not write in {self.folder}: {error.strerror}; free some space there, then --resume")
-
-    @contextmanager
-    def tracking(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # whatever goes wrong with a tracker, training goes on
-            self.trackers.pop(name, None)
-            say(f"notice: going on without {name}: {error!r}")
-
-    @on_rank_zero
-    def start_trackers(self, run_id: str, start: int) -> None:
-        wanted = "wandb" in self.cfg.report_to or (
-            os.environ.get("WANDB_PROJECT") and importlib.util.find_spec("wandb")
-        )
-        if wanted and os.environ.get("WANDB_DISABLED", "").lower() not in ("true", "1", "yes", "on"):
-            with self.tracking("wandb"):
-                import wandb
-
-                name, folder = os.environ.get("WANDB_NAME", self.name), os.environ.get("WANDB_DIR", self.folder)
-                run = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=vars(self.cfg))
-                run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume
-                self.trackers["wandb"] = run
-        if "tensorboard" in self.cfg.report_to:
-            with self.tracking("tensorboard"):
-                from torch.utils.tensorboard import SummaryWriter
-
-                purge = start + 1 if start else 0
-                self.trackers["tensorboard"] = SummaryWriter(self.folder / "tensorboard", purge_step=purge)
 
     @on_rank_zero
     def write(self, step: int, values: dict[str, Any], picture: np.ndarray | None = None) -> None:
         # JSON has no word for infinity, which is the norm of a step that loss scaling skipped.
-        row = {"step": step} | {
-            k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
-        }
-        with self.writing(), (self.folder / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(row) + "\n")
-        if run := self.trackers.get("wandb"):
-            with self.tracking("wandb"):
-                run.log(row if picture is None else {**row, "picture": sys.modules["wandb"].Image(picture)})
-        if board := self.trackers.get("tensorboard"):
-            with self.tracking("tensorboard"):
-                for name, value in values.items():
-                    (board.add_text if isinstance(value, str) else board.add_scalar)(name, value, step)
-                if picture is not None:
-                    board.add_image("picture", picture, step, dataformats="HW")
-                board.flush()
+        row = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+        with self.metrics() as file:
+            file.write(json.dumps({"step": step, **row}).encode() + b"\n")
+        self.trackers.send(step, values, picture)
 
     def train(self, step: int, tokens_per_sample: int = 0, **values: float) -> None:
         """Call after every step; writes a row every --log_steps."""
@@ -982,7 +988,7 @@ class Log:
         values["samples_per_s"] = (step - self.last_step) * self.cfg.global_batch_size / (now - self.last_time)
         if tokens_per_sample:
             values["tokens_per_s"] = values["samples_per_s"] * tokens_per_sample
-        values["peak_memory_mb"] = peak_memory_mb(self.world.device)
+        values["peak_memory_mb"] = peak_memory_mb(self.device)
         self.last_step, self.last_time = step, now
         self.write(step, values)
         if self.bar.disable:
@@ -999,9 +1005,7 @@ class Log:
 
     def close(self, finished: bool) -> None:
         self.bar.close()
-        for name, tracker in list(self.trackers.items()):
-            with self.tracking(name):
-                tracker.finish() if name == "wandb" else tracker.close()
+        self.trackers.close()
         if finished:
             scores = describe({name: value for name, value in self.scores.items() if not isinstance(value, str)})
             say(f"the model is in {self.folder / 'final'}" + (f"; at {scores}" if scores else ""))

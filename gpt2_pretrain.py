@@ -416,7 +416,8 @@ def main() -> None:
         "gen_lr gen_steps": cfg.dropout_mode != "agd",
         "eval_steps": not (valid or lambada),
     }
-    log = common.Log(cfg, world, checkpoints.step, steps, len(train), f"windows of {block_size:,} tokens", idle)
+    common.announce(cfg, world, steps, len(train), f"windows of {block_size:,} tokens", idle)
+    log = common.Log(cfg, world, checkpoints.step, steps)
 
     gpt2 = build_model(cfg, config).to(world.device)
     parameters, optimizers = list(gpt2.parameters()), build_optimizers(gpt2, cfg, world)

@@ -184,6 +184,8 @@ FIELDS = {
     "negative": ("negative", "negatives", "neg", "negative_passages", "hard_negative_ctxs", "hard_negative"),
 }
 TABLES = (".tsv", ".csv")
+# In a first row, these are the sign of a column of ids or scores, or of a header with other names.
+NOT_A_TEXT = re.compile(r"[-\d. ]+|(sentence|text|passage|document|answer|context|label|score)_?\w?", re.IGNORECASE)
 CPU_CHUNK_TOKENS = 2048  # larger chunks fall out of a CPU's caches and run slower
 
 
@@ -194,7 +196,7 @@ class Batch(NamedTuple):
 
 
 def role(name: str) -> str | None:
-    stem = re.sub(r"[_ ]?\d+$", "", name.strip().lower()).replace(" ", "_")
+    stem = re.sub(r"[_ ]?\d+$", "", name[:99].strip().lower()).replace(" ", "_")
     return next((role for role, names in FIELDS.items() if stem in names), None)
 
 
@@ -227,33 +229,29 @@ def table_cells(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
 
 def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """With no header, the columns are query, positive and an optional negative."""
-    roles: list[str | None] = []
+    roles: Sequence[str | None] = []
+    headed = False
     for where, cells in table_cells(path, encoding):
-        if not "".join(cells).strip():
-            continue
-        if not roles:
-            roles = [role(cell) for cell in cells]
-            if "query" in roles and "positive" in roles:
-                continue
-            # Refuse what could be another header, or a column of ids or scores.
-            suspect = re.compile(r"[-\d. ]+|(sentence|text|passage|document|answer|context|label|score)_?\w?", re.I)
-            plain = len(cells) in (2, 3) and not any(roles) and not any(map(suspect.fullmatch, cells))
-            require(
-                plain, f"{where}: the columns are unclear; begin the file with the header query, positive, negative"
-            )
-            common.say(f"notice: {path} has no header; its first query is {cells[0][:60]!r}")
-            roles = [*FIELDS][: len(cells) if common.suffix(path) == ".csv" else 3]
-        require(
-            not "".join(cells[len(roles) :]).strip(),
-            f"{where}: over {len(roles)} fields; quote texts that hold the separator",
-        )
-        yield where, {f"{kind}_{i}": cell for i, (kind, cell) in enumerate(zip(roles, cells, strict=False))}
+        named = [role(cell) for cell in cells]
+        if "query" in named and "positive" in named:  # files that were joined have it more than once
+            require(headed or not roles, f"{where}: the header must be the first line; remove the lines above it")
+            roles, headed = named, True
+        elif "".join(cells).strip():
+            if not roles:
+                clear = len(cells) in (2, 3) and not any(named) and not any(map(NOT_A_TEXT.fullmatch, cells))
+                problem = f"{where}: the columns are unclear; make the first line a header: query, positive, negative"
+                require(clear and all(cells[:2]), problem)
+                common.say(f"notice: {path} has no header; its first query is {cells[0][:60]!r}")
+                roles = [*FIELDS][: len(cells) if common.suffix(path) == ".csv" else 3]
+            spare = "".join(cells[len(roles) :]).strip()
+            require(not spare, f"{where}: over {len(roles)} fields; quote the texts that hold the separator")
+            yield where, {f"{kind}_{i}": cell for i, (kind, cell) in enumerate(zip(roles, cells, strict=False))}
 
 
 def row_texts(where: str, row: dict[str, Any]) -> tuple[str, list[str], list[str]]:
     """A row's query, positives and negatives, in any of the spellings."""
     found: dict[str, list[str]] = {name: [] for name in FIELDS}
-    for name, value in row.items():
+    for name, value in sorted(row.items()):
         if (kind := role(name)) and value is not None:
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, dict):  # Tevatron and DPR: {"title": ..., "text": ...}
@@ -462,17 +460,11 @@ def main() -> None:
     stop = common.StopFlag()
     idle = {"batch_size": cfg.global_batch_size}
     cfg.global_batch_size = cfg.global_batch_size or cfg.batch_size * world.size
-    checkpoints = common.Checkpoints(
-        cfg,
-        world,
-        q_len=cfg.q_len,
-        d_len=cfg.d_len,
-        pooling=cfg.pooling,
-        train_data=train.digest,
-        global_batch_size=cfg.global_batch_size,
-    )
+    fixed = {name: getattr(cfg, name) for name in ("global_batch_size", "pooling", "q_len", "d_len")}
+    checkpoints = common.Checkpoints(cfg, world, **fixed, train_data=train.digest)
     steps = cfg.max_steps
-    log = common.Log(cfg, world, checkpoints.step, steps, len(train), "rows", idle)
+    common.announce(cfg, world, steps, len(train), "rows", idle)
+    log = common.Log(cfg, world, checkpoints.step, steps)
 
     if world.device.type == "cpu" and world.dtype == torch.bfloat16:
         config._attn_implementation = "eager"  # on short texts the CPU's fused bf16 kernel takes twice as long

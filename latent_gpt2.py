@@ -19,6 +19,7 @@ import json
 import math
 import os
 import re
+import string
 import unicodedata
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -183,6 +184,31 @@ def patch_loss(output: Tensor, target: Tensor, binary: bool) -> Tensor:
     return loss(output.to(target.dtype), target, reduction="none").mean(dim=-1)
 
 
+class PatchEmbedding(nn.Module):
+    """A linear layer that learns at the pace of a token table.
+
+    Adam moves every weight by about the learning rate, and a patch lights dozens of inputs where a token lights one. As
+    they are, patches would soon drown the position embedding, so they are centred and scaled to a sum of about one.
+    """
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(size, width, bias=False)
+        self.register_buffer("centre", torch.zeros(size))
+        self.register_buffer("scale", torch.ones(()))
+
+    def start_from(self, data: Tensor, deviation: Tensor) -> None:
+        self.centre.copy_(data.mean(0))
+        self.scale.copy_(2 / (data - self.centre).abs().sum(dim=1).mean())
+        self.linear.weight.mul_(deviation / self(data).std())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.linear((inputs - self.centre) * self.scale).to(inputs.dtype)
+
+
 class PlainHead(nn.Module):
     """Predicts each pixel, or each number of a latent, on its own."""
 
@@ -258,7 +284,7 @@ class LatentGPT2(nn.Module):
     ) -> None:
         super().__init__()
         self.backbone, self.head, self.coder = backbone, head, coder
-        self.embed = nn.Linear(size, backbone.config.n_embd)
+        self.embed = PatchEmbedding(size, backbone.config.n_embd)
         self.binary, self.half_coder = cfg.binary, cfg.half_coder
 
     def encode(self, patches: Tensor) -> Tensor:
@@ -270,7 +296,7 @@ class LatentGPT2(nn.Module):
             return self.coder.encoder(patches).to(patches.dtype)
 
     def states(self, inputs: Tensor, cache: Any = None) -> Tensor:
-        embedded = self.embed(inputs).to(inputs.dtype)
+        embedded = self.embed(inputs)
         # The cache goes in by position, since its name differs between transformers releases.
         return self.backbone(None, cache, inputs_embeds=embedded, use_cache=cache is not None).last_hidden_state
 
@@ -295,7 +321,7 @@ class LatentGPT2(nn.Module):
 
 # ---------------------------------------------------------------- Data
 
-WORD = re.compile(r"[^\W\d_]+")
+PUNCTUATION = string.punctuation + "‘’“”—"  # stripped from the ends of a word
 
 
 def clean(text: str) -> str:
@@ -334,7 +360,7 @@ def pack(texts: Iterable[str], renderer: Renderer, length: int, counts: Counter[
     for piece in texts:
         counts.update(piece)
         if len(counts) < 200_000:
-            counts.update(" " + word for word in WORD.findall(piece.lower()))
+            counts.update(f" {word}" for part in piece.lower().split() if (word := part[:40].strip(PUNCTUATION)))
         if piece == "\n":  # blank up to the end of the patch, then the separator
             parts: Iterable[tuple[str, int]] = [("", -filled % P), ("\n", P)]
         else:
@@ -358,7 +384,7 @@ class Strips:
         files, counts = common.data_files(paths, flag_name), Counter[str]()
         settings = [getattr(cfg, name) for name in DRAWING]
         key = (
-            "strips",
+            "strips and words",
             renderer.font_bytes,
             renderer.pinned,
             settings,
@@ -499,8 +525,9 @@ def build_model(cfg: Config, config: Any, size: int, saved: dict[str, Any], samp
     )
     model = LatentGPT2(backbone, head, size, coder, cfg)
     model.load_state_dict(weights, strict=False)
-    if "embed.weight" not in weights and sample is not None:
+    if "embed.centre" not in weights and sample is not None:
         with torch.no_grad():
+            model.embed.start_from(model.encode(sample), backbone.wpe.weight.std())
             head.start_from(model.encode(sample))
     return model
 
@@ -543,11 +570,12 @@ def picture(sections: Sections, height: int, width: int = 768) -> Image.Image:
 def writing_scores(texts: list[str], words: set[str]) -> dict[str, float]:
     """Blanks are not glyphs, and the cut words at both ends of a text are not words. Nothing written scores 0."""
     glyphs = [c for text in texts for c in text if not c.isspace()]
-    written = [word.lower() for text in texts for word in re.findall(rf"(?:[^\W\d_]|{UNREADABLE})+", f"x{text}x")[1:-1]]
+    written = [word.lower().strip(PUNCTUATION) for text in texts for word in f"x{text}x".split()[1:-1]]
+    real = [word for word in written if word in words]
     return {
         "legibility": sum(c != UNREADABLE for c in glyphs) / max(1, len(glyphs)),
-        "real_words": sum(word in words for word in written) / max(1, len(written)),
-        "distinct_words": len(words.intersection(written)) / max(1, len(written)),
+        "real_words": len(real) / max(1, len(written)),
+        "distinct_words": len(set(real)) / max(1, len(written)),
     }
 
 
@@ -696,8 +724,8 @@ def main() -> None:
         "model_name_or_path from_scratch config_overrides coder_path": cfg.stage == 0,
         "head dropout gradient_checkpointing": cfg.stage == 0,
     }
-    unit = f"strips of {cfg.max_seq_length} patches"
-    log = common.Log(cfg, world, checkpoints.step, steps, len(train), unit, idle, name=cfg.exp_type)
+    common.announce(cfg, world, steps, len(train), f"strips of {cfg.max_seq_length} patches", idle)
+    log = common.Log(cfg, world, checkpoints.step, steps, name=cfg.exp_type)
 
     network = build_model(cfg, config, renderer.patch_pixels, saved, train.sample()).to(world.device)
     if cfg.compile:
@@ -705,7 +733,8 @@ def main() -> None:
     model = common.replicate(network, world)
     parameters = [p for p in network.parameters() if p.requires_grad]
     groups = common.decay_groups(parameters, cfg.weight_decay)
-    optimizer = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
+    # The loss is a mean over hundreds of pixels, so gradients are small, and the usual epsilon would damp many.
+    optimizer = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=1e-12, fused=True)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
     checkpoints.attach(network, [optimizer], scaler)
     recent = checkpoints.progress.setdefault("recent_losses", [])  # since the last look at best/

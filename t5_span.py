@@ -472,10 +472,9 @@ def main() -> None:
 
     world = common.join_ranks(cfg)
     stop = common.StopFlag()
-    fixed = {name: getattr(cfg, name) for name in ("global_batch_size", "optimizer", "training_objective")}
-    checkpoints = common.Checkpoints(
-        cfg, world, source_max_token_len=cfg.source_max_token_len, train_data=train.cache.digest, **fixed
-    )
+    names = ("global_batch_size", "optimizer", "training_objective", "source_max_token_len", "corruption_rate")
+    fixed = {name: getattr(cfg, name) for name in names}
+    checkpoints = common.Checkpoints(cfg, world, **fixed, train_data=train.cache.digest)
     B, N = cfg.global_batch_size, len(train)
     steps = math.ceil(cfg.max_epochs * N / B) if cfg.max_steps is None else cfg.max_steps
     idle = {
@@ -484,7 +483,8 @@ def main() -> None:
         "beta1 beta2": cfg.optimizer != "adamw",
         "corruption_rate mean_span_length max_extra_id": cfg.training_objective == "prefix_lm",
     }
-    log = common.Log(cfg, world, checkpoints.step, steps, N, "examples", idle)
+    common.announce(cfg, world, steps, N, "examples", idle)
+    log = common.Log(cfg, world, checkpoints.step, steps)
     common.say("\n".join(corpus.summary for corpus in (train, valid) if corpus))
 
     t5, model = build_model(cfg, config, world)

@@ -108,7 +108,7 @@ def ceiling() -> float:
 def hardware() -> str:
     if DEVICE.type == "cuda":
         return torch.cuda.get_device_name()
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
+    name = torch.cpu.get_capabilities()["cpu_name"] if hasattr(torch.cpu, "get_capabilities") else platform.machine()
     return f"{name}, {torch.get_num_threads()} threads"
 
 

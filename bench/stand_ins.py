@@ -26,4 +26,4 @@ def texts(count: int, median_words: int, seed: int) -> list[str]:
     """Log-normal lengths, spread as SQuAD's questions and passages are."""
     rng = np.random.default_rng(seed)
     lengths = np.ceil(rng.lognormal(np.log(median_words), 0.4, count)).astype(int)
-    return [" ".join(f"w{index}" for index in rng.integers(0, 30_000, length)) for length in lengths]
+    return [" ".join(f"w{index}" for index in rng.integers(0, 30_000, [length])) for length in lengths]

@@ -156,6 +156,11 @@ def test_tables_from_a_csv_writer(name, delimiter, header, quoting, tmp_path):
     ]
 
 
+def test_the_second_header_of_joined_files_is_not_a_row(tmp_path):
+    rows = table(put(tmp_path / "a.csv", "query,positive\na,b\n\ufeffpositive,query\nd,c\n"))
+    assert rows == [("a", ["b"], []), ("c", ["d"], [])]
+
+
 def test_quotation_marks_in_an_unquoted_tsv_are_text(tmp_path):
     rows = table(put(tmp_path / "a.tsv", '"a" b\t"open\nc\tsize 5"\n'))
     assert rows == [('"a" b', ['"open'], []), ("c", ['size 5"'], [])]
@@ -169,6 +174,8 @@ def test_quotation_marks_in_an_unquoted_tsv_are_text(tmp_path):
         ('query,positive\na,"b\nc,d\n', ":2: unexpected end"),
         ("query,body\na,b\n", ":1: the columns are unclear"),
         ("sentence1,sentence2\na,b\n", ":1: the columns are unclear"),
+        ("My export,\nquery,positive\na,b\n", ":1: the columns are unclear"),
+        ("Exported,today\nquery,positive\na,b\n", ":2: the header must be the first line"),
         ("a,b,0.5\n", ":1: the columns are unclear"),
         ("a, b;c\n", ":1: the separator is unclear"),
     ],
