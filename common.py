@@ -42,6 +42,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 from transformers.activations import NewGELUActivation
 from transformers.hf_argparser import HfArg, HfArgumentParser
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 FORMAT = 1  # of run.json, checkpoints, caches and exports
@@ -615,6 +616,15 @@ def load_model(cfg: Flags, auto_class: Any, config: Any) -> Any:
         if isinstance(getattr(module, "act", None), NewGELUActivation):
             module.act = nn.GELU("tanh")  # the same function in one kernel, not eight
     return model.train()
+
+
+def causal_attention() -> str:
+    """The name of fused attention for rows with no padding, under which transformers builds no mask.
+
+    For plain "sdpa" it first looks whether the rows are packed, and that makes the host wait in every pass.
+    """
+    transformers.AttentionInterface.register("sdpa_unmasked", sdpa_attention_forward)
+    return "sdpa_unmasked"
 
 
 def compile_blocks(model: nn.Module, dynamic: bool | None = None) -> None:

@@ -346,6 +346,7 @@ def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
 
 
 def build_model(cfg: Config, config: Any) -> Any:
+    config._attn_implementation = common.causal_attention()
     config.attn_pdrop = 0.0  # in no arm: it would leave the fused kernel
     config.embd_pdrop = config.resid_pdrop = 0.0 if cfg.dropout_mode == "none" else cfg.dropout
     gpt2 = common.load_model(cfg, AutoModelForCausalLM, config)

@@ -380,8 +380,7 @@ def query_scores(scores: np.ndarray, positives: list[int]) -> list[float]:
     right, wrong = -np.sort(-scores[positives]), np.delete(scores, positives)
     ranks = np.array([place + np.sum(~(wrong < score)) for place, score in enumerate(right[:10], 1)])
     gain, ideal = 1 / np.log2(1 + ranks[ranks <= 10]), 1 / np.log2(2 + np.arange(len(ranks)))
-    top = scores.max()
-    loss = np.mean(np.log(np.exp(right - top, dtype=float) + np.exp(wrong - top, dtype=float).sum()) - (right - top))
+    loss = np.mean(np.logaddexp(right, torch.from_numpy(wrong).logsumexp(0).item()) - right)
     return [
         loss,
         np.sum(ranks <= 1) / len(right),

@@ -185,10 +185,10 @@ def patch_loss(output: Tensor, target: Tensor, binary: bool) -> Tensor:
 
 
 class PatchEmbedding(nn.Module):
-    """A linear layer that learns at the pace of a token table.
+    """A linear layer that, after `start_from`, learns at the pace of a token table.
 
     Adam moves every weight by about the learning rate, and a patch lights dozens of inputs where a token lights one. As
-    they are, patches would soon drown the position embedding, so they are centred and scaled to a sum of about one.
+    they are, patches would soon drown the position embedding, so they are centred and scaled to a sum of two.
     """
 
     centre: Tensor
@@ -502,6 +502,7 @@ def backbone_config(cfg: Config, saved: dict[str, Any]) -> Any:
     config = common.load_config(cfg)
     require(config.model_type == "gpt2", f"--backbone_path must be a GPT-2, not a {config.model_type}")
     require(cfg.max_seq_length <= config.n_positions, f"--max_seq_length must be at most {config.n_positions}")
+    config._attn_implementation = common.causal_attention()
     if cfg.from_scratch:  # there are no tokens, so the table is only there for the folder to load
         config.vocab_size, config.bos_token_id, config.eos_token_id = 1, 0, 0
     return config
@@ -527,8 +528,9 @@ def build_model(cfg: Config, config: Any, size: int, saved: dict[str, Any], samp
     model.load_state_dict(weights, strict=False)
     if "embed.centre" not in weights and sample is not None:
         with torch.no_grad():
-            model.embed.start_from(model.encode(sample), backbone.wpe.weight.std())
             head.start_from(model.encode(sample))
+            if cfg.from_scratch:  # a pretrained GPT-2's activations are large, and it learns faster from loud patches
+                model.embed.start_from(model.encode(sample), backbone.wpe.weight.std())
     return model
 
 
@@ -727,6 +729,8 @@ def main() -> None:
     common.announce(cfg, world, steps, len(train), f"strips of {cfg.max_seq_length} patches", idle)
     log = common.Log(cfg, world, checkpoints.step, steps, name=cfg.exp_type)
 
+    if config and world.device.type == "cpu" and world.dtype == torch.bfloat16 and cfg.max_seq_length <= 256:
+        config._attn_implementation = "eager"  # on short strips the CPU's fused bf16 kernel takes three times as long
     network = build_model(cfg, config, renderer.patch_pixels, saved, train.sample()).to(world.device)
     if cfg.compile:
         common.compile_blocks(network)

@@ -221,3 +221,13 @@ def test_perplexity_and_lambada_equal_a_plain_computation(assets, tokenizer, tmp
         hits.append(logits.argmax(-1).equal(ids[-count:]))
     assert 0 < scores["lambada_accuracy"] == np.mean(hits) < 1
     assert scores["lambada_perplexity"] == pytest.approx(math.exp(np.mean(losses)), rel=1e-3)
+
+
+def test_a_pass_never_reads_a_value_on_the_host(assets):
+    cfg = trainer.Config(str(assets / "gpt2"))
+    gpt2 = trainer.build_model(cfg, common.load_config(cfg))
+    trainer.install_adversary(gpt2, 0.1)
+    with torch.profiler.profile() as profile:
+        trainer.NextTokenLoss(gpt2, torch.float32)(torch.randint(300, (2, 17)), torch.ones(2)).backward()
+    operations = {event.key for event in profile.key_averages()}
+    assert "aten::mm" in operations and not operations & {"aten::is_nonzero", "aten::nonzero"}
