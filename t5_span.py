@@ -19,6 +19,7 @@ import signal
 import socket
 import subprocess
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -441,6 +442,7 @@ def build_model(cfg: Config, config: Any, world: World) -> tuple[Any, Any]:
     model = Seq2Seq(t5, world.dtype)
     if cfg.strategy == "ddp":
         return t5, common.replicate(model.to(world.device), world)
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # blocks return a view, the bias; nothing writes to it
     mesh = init_device_mesh(world.device.type, (world.size,))
     # Gather blocks in the compute precision: a copy made by autocast would stay whole until the backward pass.
     policy = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10 if race.DEVICE.type == "cuda" else 1, help="steps in a turn")
     parser.add_argument("--encoder", help="a BERT-like model for the retrieval suite")
     parser.add_argument("--pairs", help="JSON Lines with query and positive, for the retrieval suite")
+    parser.add_argument("--only", default="", help="run only the tables whose title holds this")
     options = parser.parse_args()
     ceiling = race.ceiling()
     print(f"{race.hardware()}, {race.DTYPE}, torch {torch.__version__}, transformers {transformers.__version__}")
@@ -30,7 +31,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for suite in options.suites:
             for contest in importlib.import_module(suite).races(options, Path(scratch)):
-                race.report(contest, options.rounds, options.steps, ceiling)
+                if options.only in contest.title:
+                    race.report(contest, options.rounds, options.steps, ceiling)
 
 
 if __name__ == "__main__":

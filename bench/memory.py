@@ -18,9 +18,9 @@ import grad_cache
 import t5_span
 
 
-def peak_of_run(script: str, flags: dict[str, Any]) -> float:
-    """The peak over start-up and two steps."""
-    return race.measure([race.Contender("", race.ours, (script, flags))], rounds=1, steps=1)[0][1]
+def peak_of_run(script: str, flags: dict[str, Any], steps: int = 2) -> float:
+    """The peak over start-up and `steps` steps."""
+    return race.measure([race.Contender("", race.ours, (script, flags))], rounds=steps - 1, steps=1)[0][1]
 
 
 def contrastive_batch(scratch: Path) -> None:
@@ -29,9 +29,11 @@ def contrastive_batch(scratch: Path) -> None:
     (scratch / "pairs.jsonl").write_text("".join(json.dumps({"query": q, "positive": p}) + "\n" for q, p in pairs))
     flags = {"model_name_or_path": stand_ins.model_folder(scratch / "bert", config), "from_scratch": True}
     flags |= {"train_data": scratch / "pairs.jsonl", "cache_dir": scratch, "dropout": 0, "chunk_sizes": 32}
-    for batch in (256, 4096):
-        peak = peak_of_run("grad_cache", flags | {"batch_size": batch, "output_dir": scratch / f"batch{batch}"})
-        print(f"grad_cache.py, two layers of MiniLM, batch {batch:,}: {peak:,.0f} MB", flush=True)
+    # A CPU keeps a kernel for each shape that it has met, so memory also depends on how many pairs a run has seen.
+    for batch, steps in ((256, 2), (256, 32), (4096, 2)):
+        run = flags | {"batch_size": batch, "output_dir": scratch / f"run{batch}-{steps}"}
+        peak = peak_of_run("grad_cache", run, steps)
+        print(f"grad_cache.py, two layers of MiniLM, {steps} steps of {batch:,}: {peak:,.0f} MB", flush=True)
 
 
 def loss_alone() -> None:
