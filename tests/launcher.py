@@ -146,4 +146,4 @@ def assert_same_bits(one, other):
     assert states[0]["progress"] == states[1]["progress"]
     assert metrics(one, "step") == metrics(other, "step")
     exports = [{p.relative_to(f): p.read_bytes() for p in Path(f).rglob("*.safetensors")} for f in (one, other)]
-    assert exports[0] == exports[1]
+    assert not [name for name in exports[0] | exports[1] if exports[0].get(name) != exports[1].get(name)]
