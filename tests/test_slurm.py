@@ -96,7 +96,10 @@ def field(slurm, job, name):
 def wait_for_end(slurm, job):
     def ended():
         state = field(slurm, job, "JobState")
-        if state == "PENDING":  # a requeued job is otherwise held for two minutes
+        if state == "PENDING" and field(slurm, job, "Restarts") != "0":
+            # SLURM holds a requeued job for two minutes. A few seconds will do, but not none: a node refuses a
+            # credential that is no newer than its revocation of the job's last one.
+            time.sleep(4)
             slurm("sh", "-c", f"scontrol update JobId={job} StartTime=now || true")  # it may have just begun
         time.sleep(0.5)
         return state in ("COMPLETED", "FAILED")
