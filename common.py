@@ -650,6 +650,12 @@ def replicate(model: nn.Module, world: World) -> DistributedDataParallel:
     return ddp
 
 
+def row_blocks(*matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """For arithmetic that mixes precisions. A CPU first converts a whole operand, which is slow unless it is small."""
+    rows = 2048 if matrices[0].device.type == "cpu" else len(matrices[0])
+    return zip(*(matrix.split(rows) for matrix in matrices), strict=True)
+
+
 def vocabulary_matrix(head: Tensor, dtype: torch.dtype) -> Tensor:
     """The output layer (V, D) in `dtype`, with zero rows up to a multiple of 64, at which matrix products are fastest.
 
@@ -657,7 +663,9 @@ def vocabulary_matrix(head: Tensor, dtype: torch.dtype) -> Tensor:
     """
     matrix = head.new_empty(math.ceil(len(head) / 64) * 64, head.shape[1], dtype=dtype)
     matrix[len(head) :] = 0
-    torch.sub(head.detach(), head.detach().mean(dim=0), out=matrix[: len(head)])
+    mean = head.detach().mean(dim=0)
+    for rows, centred in row_blocks(head.detach(), matrix[: len(head)]):
+        torch.sub(rows, mean, out=centred)
     return matrix
 
 
@@ -690,7 +698,8 @@ class HeadLoss(torch.autograd.Function):
                 # The gradient is p, less one at the target. There, minus the rest is the same and does not cancel.
                 p.scatter_(1, target, -p.scatter_(1, target, 0).sum(1, keepdim=True))
                 d_rows.copy_(weight * (p @ matrix))
-                d_head += (p.T @ (weight * rows).to(dtype))[: len(head)]
+                for total, part in row_blocks(d_head, (p.T @ (weight * rows).to(dtype))[: len(head)]):
+                    total += part
         ctx.gradients = d_hidden, d_head
         return loss
 
