@@ -50,6 +50,8 @@ MAX_LINE = 16_000_000  # characters in one line or row
 LOGITS_AT_ONCE = 2**26
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 
+CACHE_LOCKS: list[Any] = []  # the lock files that this process has opened
+
 T = TypeVar("T")
 
 # ---------------------------------------------------------------- Messages
@@ -65,6 +67,8 @@ def fail(message: str) -> NoReturn:
     """Leave with one line and status 2."""
     if int(os.environ.get("LOCAL_RANK", 0)):
         # The node's first rank usually has the same complaint, and the launcher ends this one before it repeats it.
+        for lock in CACHE_LOCKS:  # or the first rank would wait for this one, and never get to its complaint
+            lock.close()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(10)
     print("error:", " ".join(message.splitlines()), file=sys.stderr, flush=True)
@@ -452,6 +456,7 @@ def cache_entry(cfg: Flags, key: object) -> Iterator[Path]:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = folder.with_suffix(".lock").open("w")
+        CACHE_LOCKS.append(lock)
         fcntl.lockf(lock, fcntl.LOCK_EX)
     except OSError as error:
         fail(f"--cache_dir {cfg.cache_dir}: {error.strerror}; choose a folder that can be written and locked")

@@ -176,4 +176,5 @@ def test_bad_flags_get_one_line(job, flags, tmp_path):
 
 def test_bad_data_gets_one_line_from_several_ranks(job, tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"query": "a", "pos": "b", "text": "c"}\n\n{"query": \n')
-    job.start(tmp_path, "--train_data", tmp_path / "bad.jsonl", ranks=2).refuses("bad.jsonl:3")
+    late = "import time\ntime.sleep(0.5 * (rank == 0))"  # the other rank meets the fault first, under the cache's lock
+    job.start(tmp_path, "--train_data", tmp_path / "bad.jsonl", ranks=2, prelude=late).refuses("bad.jsonl:3")
