@@ -6,6 +6,7 @@ In order: flags, ranks, the plan of a step, reading files, the data cache, model
 import argparse
 import ast
 import atexit
+import ctypes
 import fcntl
 import functools
 import gzip
@@ -15,6 +16,7 @@ import itertools
 import json
 import math
 import os
+import platform
 import re
 import resource
 import shutil
@@ -29,6 +31,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TypeVar
 
@@ -43,11 +46,12 @@ from tqdm import tqdm
 from transformers.activations import NewGELUActivation
 from transformers.hf_argparser import HfArg, HfArgumentParser
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import eager_mask, sdpa_mask
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 FORMAT = 1  # of run.json, checkpoints, caches and exports
 MAX_LINE = 16_000_000  # characters in one line or row
-LOGITS_AT_ONCE = 2**26
+LOGITS_AT_ONCE = {"cpu": 2**26, "cuda": 2**28}
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 
 CACHE_LOCKS: list[Any] = []  # the lock files that this process has opened
@@ -187,14 +191,23 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 
 
+def keep_freed_memory() -> None:
+    """glibc gives freed tensors back to the system, and mapping their pages anew takes a fifth of a CPU's step."""
+    mmap_threshold, trim_threshold, libc = -3, -1, ctypes.CDLL(None)
+    if platform.libc_ver()[0] == "glibc" and libc.mallopt(mmap_threshold, 200 * 2**20):  # larger ones would fragment
+        libc.mallopt(trim_threshold, -1)
+
+
 def join_ranks(cfg: Flags, tf32: bool = True) -> World:
     """Start the process group. A lone process gets a group of one, so that no trainer needs a second path."""
-    device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         require(device.index < torch.cuda.device_count(), "this node has more ranks than GPUs; start fewer")
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    else:
+        device = torch.device("cpu")
+        keep_freed_memory()
     if "RANK" in os.environ:
         store, rank, size = next(dist.rendezvous("env://"))
         # torchrun keeps one store over restarts, and the addresses of the dead ranks are still in it.
@@ -203,7 +216,8 @@ def join_ranks(cfg: Flags, tf32: bool = True) -> World:
         require(os.environ.get("WORLD_SIZE", "1") == "1", "WORLD_SIZE is set and RANK is not; launch with torchrun")
         store, rank, size = dist.HashStore(), 0, 1
     backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=device_id)
+    patience = timedelta(minutes=30)  # the others wait while rank 0 saves, and NCCL would give it ten
+    dist.init_process_group(backend, timeout=patience, store=store, rank=rank, world_size=size, device_id=device_id)
     return World(rank, size, device, pick_dtype(cfg.precision, device))
 
 
@@ -623,13 +637,22 @@ def load_model(cfg: Flags, auto_class: Any, config: Any) -> Any:
     return model.train()
 
 
-def causal_attention() -> str:
-    """The name of fused attention for rows with no padding, under which transformers builds no mask.
-
-    For plain "sdpa" it first looks whether the rows are packed, and that makes the host wait in every pass.
-    """
-    transformers.AttentionInterface.register("sdpa_unmasked", sdpa_attention_forward)
-    return "sdpa_unmasked"
+def pick_attention(world: World, length: int | None) -> str | None:
+    """The fastest attention of transformers for causal rows of one `length`, or with None for padded rows of any."""
+    if world.device.type == "cpu" and world.dtype == torch.bfloat16 and (length or 0) <= 600:
+        # On short rows a CPU's fused bf16 kernel takes two or three times as long. An fp32 mask would widen the scores.
+        transformers.AttentionMaskInterface.register("eager", lambda **kw: eager_mask(**kw | {"dtype": world.dtype}))
+        return "eager"
+    # transformers looks at its inputs to see whether it can do without a mask, and the host waits for the answer.
+    if length:
+        transformers.AttentionInterface.register("sdpa_unmasked", sdpa_attention_forward)  # a new name gets no mask
+        return "sdpa_unmasked"
+    always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    transformers.AttentionMaskInterface.register(
+        "sdpa", lambda **kw: sdpa_mask(**kw if kw["attention_mask"] is None else kw | always)
+    )
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
+    return None
 
 
 def compile_blocks(model: nn.Module, dynamic: bool | None = None) -> None:
@@ -638,7 +661,8 @@ def compile_blocks(model: nn.Module, dynamic: bool | None = None) -> None:
     torch._dynamo.config.recompile_limit = 32
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     for block in blocks or [model]:
-        block.compile(dynamic=dynamic)
+        # torch's own random numbers: two compiled graphs need not draw the same dropout, and a replay depends on it.
+        block.compile(dynamic=dynamic, options={"fallback_random": True})
 
 
 def replicate(model: nn.Module, world: World) -> DistributedDataParallel:
@@ -676,7 +700,7 @@ def vocabulary_matrix(head: Tensor, dtype: torch.dtype) -> Tensor:
 
 def logit_tiles(hidden: Tensor, matrix: Tensor, words: int, *beside: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Yield the logits of a few rows of `hidden` (N, D), those rows, and the same rows of each of `beside`."""
-    tiles = math.ceil(len(hidden) * len(matrix) / LOGITS_AT_ONCE)
+    tiles = math.ceil(len(hidden) * len(matrix) / LOGITS_AT_ONCE[hidden.device.type])
     for rows, *rest in zip(*(part.tensor_split(tiles) for part in (hidden.to(matrix.dtype), *beside)), strict=True):
         logits = rows @ matrix.T
         logits[:, words:] = -math.inf
@@ -701,7 +725,9 @@ class HeadLoss(torch.autograd.Function):
                 log_sum = logits.amax(1, keepdim=True).to(head) - p.amax(1, keepdim=True).to(head).log()
                 loss += (weight * (log_sum - logits.gather(1, target))).sum()
                 # The gradient is p, less one at the target. There, minus the rest is the same and does not cancel.
-                p.scatter_(1, target, -p.scatter_(1, target, 0).sum(1, keepdim=True))
+                own = torch.arange(len(p), device=p.device)[:, None], target  # scatter_ would copy a CPU's bf16 tile
+                p[own] = p.new_zeros(())
+                p[own] = -p.sum(1, keepdim=True)
                 d_rows.copy_(weight * (p @ matrix))
                 for total, part in row_blocks(d_head, (p.T @ (weight * rows).to(dtype))[: len(head)]):
                     total += part

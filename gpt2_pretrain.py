@@ -346,7 +346,6 @@ def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
 
 
 def build_model(cfg: Config, config: Any) -> Any:
-    config._attn_implementation = common.causal_attention()
     config.attn_pdrop = 0.0  # in no arm: it would leave the fused kernel
     config.embd_pdrop = config.resid_pdrop = 0.0 if cfg.dropout_mode == "none" else cfg.dropout
     gpt2 = common.load_model(cfg, AutoModelForCausalLM, config)
@@ -420,6 +419,7 @@ def main() -> None:
     common.announce(cfg, world, steps, len(train), f"windows of {block_size:,} tokens", idle)
     log = common.Log(cfg, world, checkpoints.step, steps)
 
+    config._attn_implementation = common.pick_attention(world, block_size)
     gpt2 = build_model(cfg, config).to(world.device)
     parameters, optimizers = list(gpt2.parameters()), build_optimizers(gpt2, cfg, world)
     scheduled = list(optimizers)  # the generator's rate is fixed

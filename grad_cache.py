@@ -108,13 +108,17 @@ def info_nce(
     positives[i][0] is the passage that query i has to find. The rest of positives[i] also answer it, so they are not
     its negatives. Only `tile` rows of the (Q, P) scores exist at a time.
     """
+
+    def cells(pairs: list[tuple[int, int]]) -> tuple[Tensor, ...]:  # indexing by lists would make the host wait
+        return torch.tensor(pairs, dtype=torch.int64).view(-1, 2).to(queries.device, non_blocking=True).unbind(1)
+
     loss, d_queries, d_passages = queries.new_zeros(()), torch.empty_like(queries), torch.zeros_like(passages)
     for start in range(0, len(queries), tile):
         rows, answers = slice(start, start + tile), positives[start : start + tile]
-        targets = list(range(len(answers))), [found[0] for found in answers]
-        others = [(row, passage) for row, found in enumerate(answers) for passage in found[1:]]
+        targets = cells([(row, found[0]) for row, found in enumerate(answers)])
+        others = cells([(row, passage) for row, found in enumerate(answers) for passage in found[1:]])
         scores = (queries[rows] / temperature) @ passages.T  # (tile, P)
-        scores[[row for row, _ in others], [passage for _, passage in others]] = -math.inf
+        scores[others] = scores.new_full((), -math.inf)
         scores = scores.log_softmax(dim=1)
         loss -= scores[targets].sum()
         d_scores = scores.exp_()  # cross-entropy's gradient is the softmax, less one at the target
@@ -465,8 +469,7 @@ def main() -> None:
     common.announce(cfg, world, steps, len(train), "rows", idle)
     log = common.Log(cfg, world, checkpoints.step, steps)
 
-    if world.device.type == "cpu" and world.dtype == torch.bfloat16:
-        config._attn_implementation = "eager"  # on short texts the CPU's fused bf16 kernel takes twice as long
+    config._attn_implementation = common.pick_attention(world, None)
     model = common.load_model(cfg, AutoModelForTextEncoding if config.is_encoder_decoder else AutoModel, config)
     model.to(world.device)
     if cfg.compile:

@@ -502,7 +502,6 @@ def backbone_config(cfg: Config, saved: dict[str, Any]) -> Any:
     config = common.load_config(cfg)
     require(config.model_type == "gpt2", f"--backbone_path must be a GPT-2, not a {config.model_type}")
     require(cfg.max_seq_length <= config.n_positions, f"--max_seq_length must be at most {config.n_positions}")
-    config._attn_implementation = common.causal_attention()
     if cfg.from_scratch:  # there are no tokens, so the table is only there for the folder to load
         config.vocab_size, config.bos_token_id, config.eos_token_id = 1, 0, 0
     return config
@@ -729,8 +728,8 @@ def main() -> None:
     common.announce(cfg, world, steps, len(train), f"strips of {cfg.max_seq_length} patches", idle)
     log = common.Log(cfg, world, checkpoints.step, steps, name=cfg.exp_type)
 
-    if config and world.device.type == "cpu" and world.dtype == torch.bfloat16 and cfg.max_seq_length <= 256:
-        config._attn_implementation = "eager"  # on short strips the CPU's fused bf16 kernel takes three times as long
+    if config:
+        config._attn_implementation = common.pick_attention(world, cfg.max_seq_length)
     network = build_model(cfg, config, renderer.patch_pixels, saved, train.sample()).to(world.device)
     if cfg.compile:
         common.compile_blocks(network)

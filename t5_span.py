@@ -426,8 +426,7 @@ def launch(ranks: int) -> NoReturn:
 
 def build_model(cfg: Config, config: Any, world: World) -> tuple[Any, Any]:
     """The T5, and the replicated or sharded module around it."""
-    if world.device.type == "cpu" and world.dtype == torch.bfloat16:
-        config._attn_implementation = "eager"  # with a learned position bias, the CPU's other path computes in fp32
+    config._attn_implementation = common.pick_attention(world, None)
     config.decoder_start_token_id = getattr(config, "decoder_start_token_id", None) or config.pad_token_id
     t5 = common.load_model(cfg, AutoModelForSeq2SeqLM, config)
     if cfg.from_scratch and not shares_head(config):

@@ -6,6 +6,7 @@ python bench/compare.py retrieval --encoder sentence-transformers/all-MiniLM-L6-
 
 import argparse
 import importlib
+import os
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,7 @@ SUITES = ("retrieval", "pretraining", "spans")
 
 
 def main() -> None:
+    transformers.logging.disable_progress_bar()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", default=SUITES, help=f"any of {', '.join(SUITES)}")
     parser.add_argument("--rounds", type=int, default=3, help="timed turns of each contender")
@@ -25,6 +27,8 @@ def main() -> None:
     parser.add_argument("--pairs", help="JSON Lines with query and positive, for the retrieval suite")
     parser.add_argument("--only", default="", help="run only the tables whose title holds this")
     options = parser.parse_args()
+    # For the contenders: with several GPUs in sight, Trainer would use them all.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     ceiling = race.ceiling()
     print(f"{race.hardware()}, {race.DTYPE}, torch {torch.__version__}, transformers {transformers.__version__}")
     print(f"Ceiling: {ceiling / 1e9:,.0f} GFLOP/s in a large matrix product")

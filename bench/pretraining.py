@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import stand_ins
 import torch
-from race import DEVICE, DTYPE, Contender, Race, Tick, ours
+from race import DEVICE, DTYPE, Contender, Race, Tick, as_installed, ours
 from transformers import AutoModelForCausalLM, GPT2Config
 
 BLOCK, MICRO_BATCH, BATCH = (1024, 16, 64) if DEVICE.type == "cuda" else (1024, 4, 4)
@@ -58,6 +58,7 @@ def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
 
     width, layers, tokens = config.n_embd, config.n_layer, BATCH * BLOCK
     flops = 6 * tokens * (layers * (12 * width + BLOCK) + config.vocab_size) * width
-    peers = [Contender("Trainer" + ", torch_compile" * on, trainer, (scratch, on)) for on in (False, True)]
-    yield Race("GPT-2 124M, no dropout", "tokens", tokens, flops, [arm("none"), arm("none", True), *peers])
+    plain, compiled = (Contender("Trainer" + ", torch_compile" * on, trainer, (scratch, on)) for on in (False, True))
+    yield Race("GPT-2 124M, no dropout", "tokens", tokens, flops, [arm("none"), plain, *as_installed(plain)])
+    yield Race("GPT-2 124M, compiled", "tokens", tokens, flops, [arm("none", compiled=True), compiled])
     yield Race("GPT-2 124M, dropout 0.1", "tokens", tokens, flops, [arm("random"), arm("agd")])

@@ -7,12 +7,14 @@ import multiprocessing
 import platform
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
@@ -27,6 +29,7 @@ class Contender(NamedTuple):
     name: str
     train: Callable[..., None]  # takes a Tick, to be called after every step, and then `arguments`
     arguments: tuple[Any, ...]
+    stock_allocator: bool = False  # otherwise a peer gets the setting that the trainers make for themselves
 
 
 class Race(NamedTuple):
@@ -35,6 +38,11 @@ class Race(NamedTuple):
     units: float  # in a step
     flops: float  # that a step needs: none for padding or recomputation
     contenders: list[Contender]  # the first is the one that the others are compared with
+
+
+def as_installed(peer: Contender) -> list[Contender]:
+    """The same peer without our allocator setting, which only a CPU has."""
+    return [peer._replace(name=f"{peer.name}, as installed", stock_allocator=True)] * (DEVICE.type == "cpu")
 
 
 def now() -> float:
@@ -59,6 +67,7 @@ def ours(tick: Tick, script: str, flags: dict[str, Any]) -> None:
 
 def work(pipe: Any, contender: Contender, steps: int) -> None:
     start, count = now(), 0
+    tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a killed process would leak
 
     def tick() -> None:
         nonlocal start, count
@@ -68,6 +77,8 @@ def work(pipe: Any, contender: Contender, steps: int) -> None:
             pipe.recv()
             start = now()
 
+    if DEVICE.type == "cpu" and not contender.stock_allocator:
+        common.keep_freed_memory()
     with contextlib.redirect_stdout(io.StringIO()):
         contender.train(tick, *contender.arguments)
 
@@ -91,6 +102,7 @@ def measure(contenders: list[Contender], rounds: int, steps: int) -> list[tuple[
     finally:
         for process in processes:
             process.kill()
+            process.join()
     return [([seconds for seconds, _ in result[1:]], result[-1][1]) for result in results]
 
 

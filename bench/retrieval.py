@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import stand_ins
 import torch
-from race import DEVICE, DTYPE, Contender, Race, Tick, common, ours
+from race import DEVICE, DTYPE, Contender, Race, Tick, as_installed, common, ours
 from transformers import AutoConfig, AutoModel, AutoTokenizer, BertConfig
 
 BATCH, CHUNK, LENGTH, SEED = 256, 32, 256, 42
@@ -75,5 +75,6 @@ def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
             Contender("sentence-transformers", sentence_transformers, (name, pairs, dropout, "sdpa")),
         ]
         if DEVICE.type == "cpu" and not dropout:  # with dropout a CPU has no fused attention in any case
-            contenders += [Contender("the same, eager attention", sentence_transformers, (name, pairs, 0.0, "eager"))]
+            eager = Contender("sentence-transformers, eager", sentence_transformers, (name, pairs, 0.0, "eager"))
+            contenders += [eager, *as_installed(contenders[1])]
         yield Race(f"Retrieval, dropout {dropout}", "pairs", BATCH, flops, contenders)

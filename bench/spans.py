@@ -7,7 +7,7 @@ from typing import Any
 
 import stand_ins
 import torch
-from race import DEVICE, DTYPE, Contender, Race, Tick, ours
+from race import DEVICE, DTYPE, Contender, Race, Tick, as_installed, ours
 from transformers import Adafactor, AutoModelForSeq2SeqLM, MT5Config, T5Config
 
 WINDOW, SOURCE, TARGET = 568, 512, 114
@@ -63,4 +63,5 @@ def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
             Contender("stock, padded to 512", stock, (config, 512)),
             Contender("stock, unpadded", stock, (config, TARGET)),
         ]
+        contenders += as_installed(contenders[1]) if name == "t5-small" else []  # four mT5s would need 24 GB
         yield Race(f"{name}, no dropout", "corpus tokens", BATCH * WINDOW, flops, contenders)

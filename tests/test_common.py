@@ -43,7 +43,7 @@ def test_learning_rate(warmup, rates):
 @pytest.mark.parametrize("spread", [0.3, 10])
 def test_the_tiled_loss_on_logits_far_from_zero(dtype, error, spread, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(common, "LOGITS_AT_ONCE", 1000)
+    monkeypatch.setitem(common.LOGITS_AT_ONCE, "cpu", 1000)
     hidden, head = torch.randn(50, 16), torch.randn(70, 16) * spread
     hidden[:, 0], head[:, 0] = 10, -10  # as in GPT-2
     inputs, targets, weights = (

@@ -5,7 +5,7 @@ from launcher import checkpoint, metrics
 
 COUNTING = """
 import torch
-def backend(graph, inputs):
+def backend(graph, inputs, options):
     print("compiled a graph", flush=True)
     return graph.forward
 compile = torch.compile

@@ -32,7 +32,7 @@ def windows_of(path, tokenizer, size=4, vocabulary=400):
 
 
 def test_loss_and_gradient_equal_hugging_faces(gpt2, assets, monkeypatch):
-    monkeypatch.setattr(common, "LOGITS_AT_ONCE", 3000)
+    monkeypatch.setitem(common.LOGITS_AT_ONCE, "cpu", 3000)
     windows = torch.randint(gpt2.config.vocab_size, (3, 21))
     expected = gpt2(windows[:2], labels=windows[:2]).loss
     expected.backward()
