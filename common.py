@@ -1,6 +1,18 @@
 """What is the same in every trainer and teaches nothing about a method.
 
-In order: flags, ranks, the plan of a step, reading files, the data cache, models, checkpoints, the log.
+Each section stands on those above it, and none calls back into a trainer.
+
+Messages          say, fail, require, or_fail
+Flags             flag, Flags, parse_flags
+Ranks             World, join_ranks, on_rank_zero, to_device, StopFlag
+A step            seed_step, global_batch, micro_batches, learning_rate, due, require_finite
+Reading files     data_files, read_lines, read_rows, text_field
+Writing folders   whole_folder, remove
+The data cache    Cache, use_sample
+Models            load_config, load_tokenizer, load_model, pick_attention, compile_blocks, replicate, decay_groups
+Cross-entropy     HeadLoss, head_scores
+Checkpoints       Checkpoints
+The log           announce, Log
 """
 
 import argparse
@@ -23,6 +35,7 @@ import shutil
 import signal
 import sys
 import sysconfig
+import threading
 import time
 import uuid
 import zipfile
@@ -50,11 +63,6 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 FORMAT = 1  # of run.json, checkpoints, caches and exports
-MAX_LINE = 16_000_000  # characters in one line or row
-LOGITS_AT_ONCE = {"cpu": 2**26, "cuda": 2**28}
-ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
-
-CACHE_LOCKS: list[Any] = []  # the lock files that this process has opened
 
 T = TypeVar("T")
 
@@ -69,19 +77,28 @@ def say(message: str) -> None:
 
 def fail(message: str) -> NoReturn:
     """Leave with one line and status 2."""
+    report = functools.partial(print, "error:", *message.splitlines(), file=sys.stderr, flush=True)
     if int(os.environ.get("LOCAL_RANK", 0)):
         # The node's first rank usually has the same complaint, and the launcher ends this one before it repeats it.
-        for lock in CACHE_LOCKS:  # or the first rank would wait for this one, and never get to its complaint
-            lock.close()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        time.sleep(10)
-    print("error:", " ".join(message.splitlines()), file=sys.stderr, flush=True)
+        threading.Timer(10, report).start()
+    else:
+        report()
     sys.exit(2)
 
 
 def require(condition: object, message: str) -> None:
     if not condition:
         fail(message)
+
+
+@contextmanager
+def or_fail(errors: Any, problem: str, cure: str = "") -> Iterator[None]:
+    """Turn `errors` into one line: the problem, the error's own words, and the cure."""
+    try:
+        yield
+    except errors as error:
+        fail(f"{problem}: {str(getattr(error, 'strerror', None) or error)[:400]}" + (cure and f"; {cure}"))
 
 
 # ---------------------------------------------------------------- Flags
@@ -130,10 +147,8 @@ class Flags:
         self.at_least(0, "seed max_steps lr warmup weight_decay max_grad_norm dropout")
         self.at_least(0, "log_steps eval_steps save_steps keep_checkpoints")
         require((self.dropout or 0) < 1, "--dropout must be below 1")
-        try:
+        with or_fail(LookupError, "--encoding", "try utf-8, utf-16, gb18030 or cp1252"):
             "".encode(self.encoding)
-        except LookupError:
-            fail(f"--encoding {self.encoding} is unknown; try utf-8, utf-16, gb18030 or cp1252")
 
     def at_least(self, low: float, names: str) -> None:
         for name in names.split():
@@ -144,15 +159,11 @@ class Flags:
 C = TypeVar("C", bound=Flags)
 
 
-class Parser(HfArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        fail(f"{message} (--help lists the flags)")
-
-
 def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | None = None) -> C:
     class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter): ...
 
-    parser = Parser(config, description=description, formatter_class=Help, allow_abbrev=False)  # type: ignore[arg-type]
+    parser = HfArgumentParser(config, description=description, formatter_class=Help, allow_abbrev=False)
+    parser.error = lambda message: fail(f"{message} (--help lists the flags)")
     unset = argparse.Namespace(**{f.name: None for f in fields(config)})  # argparse leaves these as they are
     given = {name: value for name, value in vars(parser.parse_args(argv, unset)).items() if value is not None}
     cfg = config(**given)
@@ -254,13 +265,7 @@ class StopFlag:
             signal.signal(number, lambda *_: setattr(self, "raised", True))
 
 
-def require_finite(step: int, grad_norm: float, scaler: torch.amp.GradScaler) -> None:
-    """With loss scaling an overflow is routine, and the scaler skips the step; a scale that has collapsed is not."""
-    if not math.isfinite(grad_norm) and not (scaler.is_enabled() and scaler.get_scale() > 2**-10):
-        fail(f"the gradient of step {step} is not finite; stopped before the update. Lower --lr, then --resume")
-
-
-# ---------------------------------------------------------------- A step, from the seed and its number
+# ---------------------------------------------------------------- A step
 
 
 def seed_step(seed: int, step: int, rank: int) -> None:
@@ -299,7 +304,18 @@ def due(step: int, every: int, steps: int) -> bool:
     return step == steps or (every > 0 and step % every == 0)
 
 
+def require_finite(step: int, grad_norm: float, scaler: torch.amp.GradScaler) -> None:
+    """With loss scaling an overflow is routine, and the scaler skips the step; a scale that has collapsed is not."""
+    if not math.isfinite(grad_norm) and not (scaler.is_enabled() and scaler.get_scale() > 2**-10):
+        fail(f"the gradient of step {step} is not finite; stopped before the update. Lower --lr, then --resume")
+
+
 # ---------------------------------------------------------------- Reading files
+
+
+MAX_LINE = 16_000_000  # characters in one line or row
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def suffix(path: Path) -> str:
@@ -329,22 +345,17 @@ def data_files(paths: Iterable[str], flag_name: str, suffixes: Sequence[str] = (
         if skipped := sorted(file.name for file in set(inside) - set(usable)):
             say(f"notice: skipped {len(skipped)} in {path}: {', '.join(map(repr, skipped[:10]))}")
         files += usable
+    for file in files:
+        require(os.access(file, os.R_OK), f"{flag_name}: {file} may not be read; change its permissions")
     return files
-
-
-def open_text(path: Path, encoding: str) -> Any:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, "rt", encoding=encoding, errors="surrogateescape")  # so that the bad line can be named
-
-
-NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def read_lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[tuple[str, str]]:
     """Yield ("file:number", line), with the line's end as \\n and no byte order mark."""
     wrong_encoding, empty = f"is not {encoding} text; name its encoding with --encoding", True
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with open_text(path, encoding) as file:
+        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:  # so a bad line can be named
             for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
                 where, line = f"{path}:{number}", line.removeprefix("\ufeff")
                 if bad := NOT_TEXT.search(line):
@@ -380,14 +391,12 @@ def arrow_rows(path: Path) -> Iterator[tuple[str, Any]]:
     import datasets
     import pyarrow.parquet
 
-    try:
+    with or_fail((OSError, ValueError, KeyError), f"{path}: cannot be read"):
         if path.is_dir():
             rows = datasets.load_from_disk(str(path))
         else:
             rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
         yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))
-    except (OSError, ValueError, KeyError) as error:
-        fail(f"{path}: cannot be read: {error}")
 
 
 def read_rows(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -424,7 +433,7 @@ def text_batches(records: Iterable[T]) -> Iterator[list[T]]:
         yield group
 
 
-# ---------------------------------------------------------------- The data cache
+# ---------------------------------------------------------------- Writing folders
 
 
 def sync(path: Path) -> None:
@@ -462,18 +471,18 @@ def whole_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+# ---------------------------------------------------------------- The data cache
+
+
 @contextmanager
 def cache_entry(cfg: Flags, key: object) -> Iterator[Path]:
     """Hold the lock of the cache folder for `key`: the first process to come builds it, and the others wait."""
     name = hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:24]
     folder = Path(cfg.cache_dir).expanduser() / name
-    try:
+    with or_fail(OSError, f"--cache_dir {cfg.cache_dir}", "choose a folder that can be written and locked"):
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = folder.with_suffix(".lock").open("w")
-        CACHE_LOCKS.append(lock)
         fcntl.lockf(lock, fcntl.LOCK_EX)
-    except OSError as error:
-        fail(f"--cache_dir {cfg.cache_dir}: {error.strerror}; choose a folder that can be written and locked")
     with lock:
         yield folder
 
@@ -486,13 +495,7 @@ class Cache:
     """
 
     def __init__(
-        self,
-        cfg: Flags,
-        files: list[Path],
-        key: object,
-        dtype: Any,
-        arrays: Iterable[Any],
-        counts: Counter[str] | None = None,
+        self, cfg: Flags, files: list[Path], key: object, dtype: Any, arrays: Iterable[Any], counts: Any = None
     ) -> None:
         parts = [part for file in files for part in (sorted(file.iterdir()) if file.is_dir() else [file])]
         stamps = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
@@ -500,21 +503,17 @@ class Cache:
             if not folder.exists():
                 say(f"preparing {files[0]}" + (f" and {len(files) - 1} more" if files[1:] else ""))
                 with whole_folder(folder) as scratch:
-                    digest = self.write(scratch, (np.asarray(array, dtype) for array in arrays))
-                    about = {"format": FORMAT, "digest": digest, "counts": counts or {}}
-                    (scratch / "about.json").write_text(json.dumps(about))
-        try:
+                    self.write(scratch, (np.asarray(array, dtype) for array in arrays), counts)
+        with or_fail((OSError, ValueError), f"the cache {folder} is damaged", "delete it"):
             about = json.loads((folder / "about.json").read_text())
             self.offsets = np.asarray(np.memmap(folder / "offsets", np.int64, "r"))
             total = int(self.offsets[-1])
             self.values = np.asarray(np.memmap(folder / "values", dtype, "r", shape=total) if total else [], dtype)
-        except (OSError, ValueError) as error:
-            fail(f"the cache {folder} is damaged ({error}); delete it")
         self.digest: str = about["digest"]
         self.counts: Counter[str] = Counter(about["counts"])
 
     @staticmethod
-    def write(folder: Path, arrays: Iterable[np.ndarray]) -> str:
+    def write(folder: Path, arrays: Iterable[np.ndarray], counts: Counter[str] | None) -> None:
         digest, end = hashlib.sha256(), 0
         with (folder / "values").open("wb") as values, (folder / "offsets").open("wb") as offsets:
             offsets.write(np.int64(0).tobytes())
@@ -523,7 +522,8 @@ class Cache:
                 values.write(array.tobytes())
                 offsets.write(np.int64(end).tobytes())
                 digest.update(array.tobytes())
-        return digest.hexdigest()[:16]
+        about = {"format": FORMAT, "digest": digest.hexdigest()[:16], "counts": counts or {}}
+        (folder / "about.json").write_text(json.dumps(about))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -575,13 +575,10 @@ def use_sample(cfg: Flags, name: str, rows: Iterable[dict[str, str]]) -> None:
 # ---------------------------------------------------------------- Models
 
 
-@contextmanager
-def loading(cfg: Flags) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub, the config and the weights each fail in their own way
-        overrides = f" with --config_overrides {cfg.config_overrides}" if cfg.config_overrides else ""
-        fail(f"--model_name_or_path {cfg.model_name_or_path}{overrides} does not load: {str(error)[:400]}")
+def loading(cfg: Flags) -> Any:
+    """The hub, the config and the weights each fail in their own way."""
+    overrides = f" with --config_overrides {cfg.config_overrides}" if cfg.config_overrides else ""
+    return or_fail(Exception, f"--model_name_or_path {cfg.model_name_or_path}{overrides} does not load")
 
 
 def load_config(cfg: Flags) -> Any:
@@ -590,9 +587,7 @@ def load_config(cfg: Flags) -> Any:
         stock = transformers.AutoConfig.from_pretrained(cfg.model_name_or_path)
         settings, _ = stock.get_config_dict(cfg.model_name_or_path)
         for name, _, value in (item.strip().partition("=") for item in cfg.config_overrides.split(",") if item):
-            require(
-                value and hasattr(stock, name), f"--config_overrides: {name!r} is not a setting=value of this model"
-            )
+            require(value and hasattr(stock, name), f"--config_overrides: {name!r} is no setting=value of this model")
             settings[name] = value
             with suppress(ValueError):
                 settings[name] = json.loads(value.lower())
@@ -637,22 +632,24 @@ def load_model(cfg: Flags, auto_class: Any, config: Any) -> Any:
     return model.train()
 
 
-def pick_attention(world: World, length: int | None) -> str | None:
-    """The fastest attention of transformers for causal rows of one `length`, or with None for padded rows of any."""
+def pick_attention(config: Any, world: World, length: int | None) -> None:
+    """Set the fastest attention of transformers for causal rows of one `length`, or with None for padded rows."""
+    if config._attn_implementation:  # the user has chosen
+        return
     if world.device.type == "cpu" and world.dtype == torch.bfloat16 and (length or 0) <= 600:
         # On short rows a CPU's fused bf16 kernel takes two or three times as long. An fp32 mask would widen the scores.
         transformers.AttentionMaskInterface.register("eager", lambda **kw: eager_mask(**kw | {"dtype": world.dtype}))
-        return "eager"
-    # transformers looks at its inputs to see whether it can do without a mask, and the host waits for the answer.
-    if length:
-        transformers.AttentionInterface.register("sdpa_unmasked", sdpa_attention_forward)  # a new name gets no mask
-        return "sdpa_unmasked"
-    always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    transformers.AttentionMaskInterface.register(
-        "sdpa", lambda **kw: sdpa_mask(**kw if kw["attention_mask"] is None else kw | always)
-    )
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
-    return None
+        config._attn_implementation = "eager"
+    elif length:
+        # "sdpa" looks at its inputs to see whether it needs a mask, and the host waits. A new name never gets one.
+        transformers.AttentionInterface.register("sdpa_unmasked", sdpa_attention_forward)
+        config._attn_implementation = "sdpa_unmasked"
+    else:  # here the trainer knows, and passes a mask only where it has padded
+        always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        transformers.AttentionMaskInterface.register(
+            "sdpa", lambda **kw: sdpa_mask(**kw if kw["attention_mask"] is None else kw | always)
+        )
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
 
 
 def compile_blocks(model: nn.Module, dynamic: bool | None = None) -> None:
@@ -669,6 +666,7 @@ def replicate(model: nn.Module, world: World) -> DistributedDataParallel:
     """DDP that sums gradients, since trainers divide by the global count themselves, and sums them reproducibly."""
 
     def add_up(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        # DDP's own mean would round differently in a process's first step than in later ones.
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
     # DDP rearranges its buckets after its first step, unless it looks for unused parameters. From three ranks up
@@ -677,6 +675,19 @@ def replicate(model: nn.Module, world: World) -> DistributedDataParallel:
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=fixed_buckets)
     ddp.register_comm_hook(None, add_up)
     return ddp
+
+
+def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[dict[str, Any]]:
+    trained = [p for p in parameters if p.requires_grad]
+    return [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+
+
+# ---------------------------------------------------------------- Cross-entropy
+
+LOGITS_AT_ONCE = {"cpu": 2**26, "cuda": 2**28}
 
 
 def row_blocks(*matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -703,8 +714,13 @@ def logit_tiles(hidden: Tensor, matrix: Tensor, words: int, *beside: Tensor) -> 
     tiles = math.ceil(len(hidden) * len(matrix) / LOGITS_AT_ONCE[hidden.device.type])
     for rows, *rest in zip(*(part.tensor_split(tiles) for part in (hidden.to(matrix.dtype), *beside)), strict=True):
         logits = rows @ matrix.T
-        logits[:, words:] = -math.inf
+        logits[:, words:].fill_(-math.inf)
         yield logits, rows, *rest
+
+
+def cross_entropy(logits: Tensor, p: Tensor, targets: Tensor) -> Tensor:
+    """In fp32, given the softmax `p`: log(sum(exp)) is the top logit less log(top p), which cannot underflow."""
+    return logits.amax(1).float() - p.amax(1).float().log() - logits.gather(1, targets[:, None])[:, 0]
 
 
 class HeadLoss(torch.autograd.Function):
@@ -717,19 +733,17 @@ class HeadLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
         matrix = vocabulary_matrix(head, dtype)
         loss, d_hidden, d_head = head.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(head)
-        beside = targets[:, None], weights[:, None], d_hidden
+        tiles = logit_tiles(hidden, matrix, len(head), targets, weights, d_hidden)
         with torch.autocast(hidden.device.type, enabled=False):
-            for logits, rows, target, weight, d_rows in logit_tiles(hidden, matrix, len(head), *beside):
+            for logits, rows, target, weight, d_rows in tiles:
                 p = logits.softmax(dim=1)
-                # log(sum(exp)) is the top logit less the log of the top probability, which cannot underflow.
-                log_sum = logits.amax(1, keepdim=True).to(head) - p.amax(1, keepdim=True).to(head).log()
-                loss += (weight * (log_sum - logits.gather(1, target))).sum()
+                loss += (weight * cross_entropy(logits, p, target)).sum()
                 # The gradient is p, less one at the target. There, minus the rest is the same and does not cancel.
-                own = torch.arange(len(p), device=p.device)[:, None], target  # scatter_ would copy a CPU's bf16 tile
+                own = torch.arange(len(p), device=p.device), target  # scatter_ would copy a CPU's bf16 tile
                 p[own] = p.new_zeros(())
-                p[own] = -p.sum(1, keepdim=True)
-                d_rows.copy_(weight * (p @ matrix))
-                for total, part in row_blocks(d_head, (p.T @ (weight * rows).to(dtype))[: len(head)]):
+                p[own] = -p.sum(dim=1)
+                d_rows.copy_(weight[:, None] * (p @ matrix))
+                for total, part in row_blocks(d_head, (p.T @ (weight[:, None] * rows).to(dtype))[: len(head)]):
                     total += part
         ctx.gradients = d_hidden, d_head
         return loss
@@ -740,22 +754,13 @@ class HeadLoss(torch.autograd.Function):
         return d_hidden.mul_(scale), d_head.mul_(scale), None, None, None
 
 
-def head_scores(hidden: Tensor, matrix: Tensor, words: int, targets: Tensor) -> Tensor:
-    """For evaluation: each row's cross-entropy, and whether its top logit is the target's. (2, N)"""
-    scores = []
-    for logits, _, target in logit_tiles(hidden, matrix, words, targets):
-        (top, likeliest), own = logits.max(dim=1), logits.gather(1, target[:, None])[:, 0]
-        loss = top.float() - logits.softmax(dim=1).amax(dim=1).float().log() - own
-        scores.append(torch.stack([loss, likeliest == target]))
-    return torch.cat(scores, dim=1)
-
-
-def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[dict[str, Any]]:
-    trained = [p for p in parameters if p.requires_grad]
-    return [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-    ]
+def head_scores(hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """For evaluation: each row's cross-entropy, and its likeliest word."""
+    losses, likeliest = [], []
+    for logits, _, target in logit_tiles(hidden, vocabulary_matrix(head, dtype), len(head), targets):
+        losses.append(cross_entropy(logits, logits.softmax(dim=1), target))
+        likeliest.append(logits.argmax(dim=1))
+    return torch.cat(losses), torch.cat(likeliest)
 
 
 # ---------------------------------------------------------------- Checkpoints
@@ -795,18 +800,38 @@ def intact(checkpoint: Path) -> bool:
         return False
 
 
+def lock_output(folder: Path) -> Any:
+    """The lock lasts while the result is held, and ends with the process, however that ends."""
+    with or_fail(OSError, f"--output_dir {folder}", "choose a folder that can be written"):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        fail(f"--output_dir {folder} is in use by a running job; end that job or choose another folder")
+    except OSError as error:
+        say(f"notice: --output_dir cannot be locked ({error.strerror}); do not give it to a second job")
+    return lock
+
+
 class Checkpoints:
     """Owns --output_dir for this job. `step` is the step to go on from, and `progress` is saved with the weights.
 
-    `fixed` holds what a resumed run may not change, by flag name, beside the model and the seed.
+    A resumed run may not change the model, the seed, the batch, the flags named in `fixed`, or the content behind
+    `digests`. It may change `judge`, which says what its scores measure, and then the best score so far is forgotten.
     """
 
-    def __init__(self, cfg: Flags, world: World, **fixed: Any) -> None:
+    def __init__(self, cfg: Flags, world: World, fixed: str, judge: object, **digests: str) -> None:
         self.cfg, self.rank, self.folder = cfg, world.rank, Path(cfg.output_dir)
-        self.fixed = {name: getattr(cfg, name) for name in ("from_scratch", "config_overrides", "seed")}
-        self.fixed |= {"model_name_or_path": os.path.normpath(cfg.model_name_or_path), **fixed}
+        names = f"from_scratch config_overrides seed global_batch_size {fixed}".split()
+        self.fixed = {"model_name_or_path": os.path.normpath(cfg.model_name_or_path)}
+        self.fixed |= {name: getattr(cfg, name) for name in names} | digests
         self.step: int = self.claim()
         self.progress: dict[str, Any] = self.read()["progress"] if self.step else {}
+        self.new_judge = self.progress.get("judge", judge) != judge
+        self.progress["judge"] = judge
+        if self.new_judge and self.progress.pop("best", None) is not None:
+            say("notice: the validation data or the measure has changed, so best/ and any ranking of epochs start anew")
 
     def path(self, step: int) -> Path:
         return self.folder / "checkpoints" / f"step_{step:06d}"
@@ -817,20 +842,12 @@ class Checkpoints:
 
     @on_rank_zero
     def claim(self) -> int:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.lock = (self.folder / ".lock").open("w")  # held until the process ends, however it ends
-        except OSError as error:
-            fail(f"--output_dir {self.folder}: {error.strerror}; choose a folder that can be written")
-        try:
-            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            fail(f"--output_dir {self.folder} is in use by a running job; end that job or choose another folder")
-        except OSError as error:
-            say(f"notice: --output_dir cannot be locked ({error.strerror}); do not give it to a second job")
-        steps = self.saved_steps()
-        fresh = not steps and not (self.folder / "final").exists()
-        require(fresh or self.cfg.resume, f"--output_dir {self.folder} holds a run; add --resume or choose another")
+        """Lock the folder, refuse what would lose work, and return the step of the newest intact checkpoint."""
+        self.lock, steps, where = lock_output(self.folder), self.saved_steps(), f"--output_dir {self.folder}"
+        finished = (self.folder / "final").exists()
+        require(self.cfg.resume or not (steps or finished), f"{where} holds a run; add --resume or choose another")
+        orphaned = finished and not steps and (self.folder / ".trained").exists()
+        require(not orphaned, f"{where} holds a trained model and no checkpoint to resume; choose another")
         self.step = next((step for step in reversed(steps) if intact(self.path(step))), 0)
         require(self.step or not steps, f"every checkpoint in {self.folder} is damaged; restore one or start anew")
         for name, was in self.read()["fixed"].items() if self.step else ():
@@ -885,6 +902,7 @@ class Checkpoints:
     def write(self, step: int, state: dict[str, Any], stopping: bool) -> None:
         with whole_folder(self.path(step)) as scratch, (scratch / "state.pt").open("wb") as file:
             torch.save(state, file)
+        (self.folder / ".trained").touch()  # stays when the user deletes the checkpoints, and so guards final/
         for old in self.saved_steps()[: -self.cfg.keep_checkpoints]:
             remove(self.path(old))
         if stopping:  # job scripts requeue by this marker, since torchrun's exit status tells them nothing
@@ -929,54 +947,33 @@ def announce(cfg: Flags, world: World, steps: int, examples: int, unit: str, idl
         say(f"notice: no effect in this run: {', '.join(names)}")
 
 
-class Trackers:
-    """Weights & Biases and TensorBoard, where they are wanted. One that fails is dropped, and training goes on."""
+class Wandb:
+    def __init__(self, cfg: Flags, run_id: str, name: str) -> None:
+        import wandb
 
-    def __init__(self) -> None:
-        self.open: dict[str, Any] = {}
+        name, folder = os.environ.get("WANDB_NAME", name), os.environ.get("WANDB_DIR", cfg.output_dir)
+        self.run = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=vars(cfg))
+        self.run.define_metric("*", step_metric="step")  # its own step cannot go back on a resume
+        self.image, self.close = wandb.Image, self.run.finish
 
-    @contextmanager
-    def guard(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.open.pop(name, None)
-            say(f"notice: going on without {name}: {error!r}")
+    def send(self, step: int, values: dict[str, Any]) -> None:
+        self.run.log({"step": step} | {name: self.image(v) if name == "picture" else v for name, v in values.items()})
 
-    def start(self, cfg: Flags, run_id: str, name: str, step: int) -> None:
-        env = os.environ
-        wanted = "wandb" in cfg.report_to or (env.get("WANDB_PROJECT") and importlib.util.find_spec("wandb"))
-        if wanted and env.get("WANDB_DISABLED", "").lower() not in ("true", "1", "yes", "on"):
-            with self.guard("wandb"):
-                import wandb
 
-                name, folder = env.get("WANDB_NAME", name), env.get("WANDB_DIR", cfg.output_dir)
-                self.open["wandb"] = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=vars(cfg))
-                self.open["wandb"].define_metric("*", step_metric="step")  # its own step cannot go back on a resume
-        if "tensorboard" in cfg.report_to:
-            with self.guard("tensorboard"):
-                from torch.utils.tensorboard import SummaryWriter
+class TensorBoard:
+    def __init__(self, cfg: Flags, start: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
 
-                purge = step + 1 if step else 0
-                self.open["tensorboard"] = SummaryWriter(Path(cfg.output_dir, "tensorboard"), purge_step=purge)
+        self.board = SummaryWriter(Path(cfg.output_dir, "tensorboard"), purge_step=start + 1 if start else 0)
+        self.close = self.board.close
 
-    def send(self, step: int, values: dict[str, Any], picture: np.ndarray | None) -> None:
-        if run := self.open.get("wandb"):
-            with self.guard("wandb"):
-                pictures = {} if picture is None else {"picture": sys.modules["wandb"].Image(picture)}
-                run.log({"step": step, **values, **pictures})
-        if board := self.open.get("tensorboard"):
-            with self.guard("tensorboard"):
-                for name, value in values.items():
-                    (board.add_text if isinstance(value, str) else board.add_scalar)(name, value, step)
-                if picture is not None:
-                    board.add_image("picture", picture, step, dataformats="HW")
-                board.flush()
-
-    def close(self) -> None:
-        for name, tracker in list(self.open.items()):
-            with self.guard(name):
-                (tracker.finish if name == "wandb" else tracker.close)()
+    def send(self, step: int, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if name == "picture":
+                self.board.add_image(name, value, step, dataformats="HW")
+            else:
+                (self.board.add_text if isinstance(value, str) else self.board.add_scalar)(name, value, step)
+        self.board.flush()
 
 
 class Log:
@@ -984,15 +981,16 @@ class Log:
 
     def __init__(self, cfg: Flags, world: World, start: int, steps: int, name: str = "") -> None:
         self.cfg, self.device, self.steps, self.folder = cfg, world.device, steps, Path(cfg.output_dir)
-        self.trackers = Trackers()
+        self.trackers: dict[str, Wandb | TensorBoard] = {}
         self.scores: dict[str, Any] = {}  # the latest of each measure
         self.begin(start, name or self.folder.name)
         self.bar = tqdm(initial=start, total=steps, unit="step", disable=world.rank > 0 or None, leave=False)
-        self.last_step, self.last_time = start, time.perf_counter()
+        self.clock = time.perf_counter()
+        self.durations: list[float] = []  # of the steps since the last row
 
     @on_rank_zero
     def begin(self, start: int, name: str) -> None:
-        """Write run.json, and cut metrics.jsonl back to step `start`."""
+        """Write run.json, cut metrics.jsonl back to step `start`, and open the trackers."""
         run_id, kept = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12], 0
         with suppress(OSError, ValueError, KeyError):
             if self.cfg.resume:
@@ -1011,51 +1009,73 @@ class Log:
                     kept += len(line)
                     self.scores |= {} if "loss" in row else row
             file.truncate(kept)
-        self.trackers.start(self.cfg, run_id, name, start)
+        wanted = "wandb" in self.cfg.report_to or (os.getenv("WANDB_PROJECT") and importlib.util.find_spec("wandb"))
+        if wanted and os.getenv("WANDB_DISABLED", "").lower() not in ("true", "1", "yes", "on"):
+            with self.optional("wandb"):
+                self.trackers["wandb"] = Wandb(self.cfg, run_id, name)
+        if "tensorboard" in self.cfg.report_to:
+            with self.optional("tensorboard"):
+                self.trackers["tensorboard"] = TensorBoard(self.cfg, start)
+
+    @contextmanager
+    def optional(self, name: str) -> Iterator[None]:
+        """A tracker that fails is dropped, and training goes on."""
+        try:
+            yield
+        except Exception as error:
+            self.trackers.pop(name, None)
+            say(f"notice: going on without {name}: {error!r}")
 
     @contextmanager
     def metrics(self) -> Iterator[BinaryIO]:
-        try:
-            with (self.folder / "metrics.jsonl").open("a+b") as file:
-                yield file
-        except OSError as error:
-            fail(f"could not write in {self.folder}: {error.strerror}; free some space there, then --resume")
+        with (
+            or_fail(OSError, f"could not write in {self.folder}", "free some space there, then --resume"),
+            (self.folder / "metrics.jsonl").open("a+b") as file,
+        ):
+            yield file
 
     @on_rank_zero
-    def write(self, step: int, values: dict[str, Any], picture: np.ndarray | None = None) -> None:
+    def write(self, step: int, values: dict[str, Any]) -> None:
+        """A "picture" among the values goes to the trackers alone."""
         # JSON has no word for infinity, which is the norm of a step that loss scaling skipped.
         row = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+        row.pop("picture", None)
         with self.metrics() as file:
             file.write(json.dumps({"step": step, **row}).encode() + b"\n")
-        self.trackers.send(step, values, picture)
+        for name, tracker in list(self.trackers.items()):
+            with self.optional(name):
+                tracker.send(step, values)
 
-    def train(self, step: int, tokens_per_sample: int = 0, **values: float) -> None:
+    def train(self, step: int, *, tokens_per_sample: int = 0, **values: float) -> None:
         """Call after every step; writes a row every --log_steps."""
         self.bar.update()
+        self.durations.append(time.perf_counter() - self.clock)
+        self.clock += self.durations[-1]
         if not due(step, self.cfg.log_steps, self.steps):
             return
-        now = time.perf_counter()
-        values["samples_per_s"] = (step - self.last_step) * self.cfg.global_batch_size / (now - self.last_time)
+        values["samples_per_s"] = self.cfg.global_batch_size * len(self.durations) / sum(self.durations)
         if tokens_per_sample:
             values["tokens_per_s"] = values["samples_per_s"] * tokens_per_sample
         values["peak_memory_mb"] = peak_memory_mb(self.device)
-        self.last_step, self.last_time = step, now
+        self.durations.clear()
         self.write(step, values)
         if self.bar.disable:
             say(f"step {step}/{self.steps}  {describe(values)}")
         else:
             self.bar.set_postfix(loss=values["loss"], refresh=False)
 
-    def evaluation(self, step: int, scores: dict[str, Any], picture: np.ndarray | None = None) -> None:
-        self.scores |= {"step": step, **scores}
-        self.write(step, scores, picture)
-        say(describe({"step": step, **scores}))
-        if step == self.last_step:  # the time of an evaluation is not the next steps'
-            self.last_time = time.perf_counter()
+    def evaluation(self, step: int, scores: dict[str, Any]) -> None:
+        self.write(step, scores)
+        row = {"step": step} | {name: value for name, value in scores.items() if name != "picture"}
+        self.scores |= row
+        say(describe(row))
+        self.clock = time.perf_counter()  # the time of an evaluation is not the next step's
 
     def close(self, finished: bool) -> None:
         self.bar.close()
-        self.trackers.close()
+        for name, tracker in list(self.trackers.items()):
+            with self.optional(name):
+                tracker.close()
         if finished:
             scores = describe({name: value for name, value in self.scores.items() if not isinstance(value, str)})
             say(f"the model is in {self.folder / 'final'}" + (f"; at {scores}" if scores else ""))

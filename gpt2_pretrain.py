@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ class Config(common.Flags):
     from_scratch: bool = flag(True, "take the model's shape, and not its weights")
     output_dir: str = flag("out/gpt2_pretrain", "where the run's files go")
     lambada_data: str = flag("", "LAMBADA as JSON Lines, to score in every evaluation")
-    block_size: int | None = flag(None, "tokens in a window; by default all the model's positions")
+    block_size: int = flag(None, "tokens in a window; by default all the model's positions")
     max_epochs: float = flag(1.0, "length of the run, where --max_steps is not given")
     global_batch_size: int = flag(32, "windows in a step, over all ranks")
     micro_batch_size: int = flag(4, "windows in one pass of one rank")
@@ -109,7 +109,8 @@ class AdversarialMask(torch.autograd.Function):
         d_entropy = -logits * slope
         ascent = LOSS_WEIGHT * d_loss + entropy_weight * d_entropy
         # Through the budget: what one feature gains, the shift takes from all, in proportion to their slopes.
-        return slope * (ascent.sum(-1, keepdim=True) / slope.sum(-1, keepdim=True)) - ascent, None, None, None
+        ascent = ascent - slope * (ascent.sum(-1, keepdim=True) / slope.sum(-1, keepdim=True))
+        return -ascent, None, None, None  # the reversal: an optimiser that descends this makes the generator climb
 
 
 class Generator(nn.Module):
@@ -125,22 +126,20 @@ class Generator(nn.Module):
         # Set before each pass: the factor of a token's loss in what is differentiated, such as 1 / (B T). (B, 1, 1)
         self.token_weight = torch.ones(())
 
-    def forward(self, x: Tensor, site: Tensor, priors: Tensor) -> Tensor:
-        context = site + (self.prior_gains * standardise(priors)).sum(dim=0)  # (D,)
-        logits = self.mlp(standardise(x) + context).to(site.dtype)  # (B, T, D)
+    def forward(self, x: Tensor, site_embedding: Tensor, priors: Tensor) -> Tensor:
+        context = site_embedding + (self.prior_gains * standardise(priors)).sum(dim=0)  # (D,)
+        logits = self.mlp(standardise(x) + context).to(context.dtype)  # (B, T, D)
         return LOGIT_LIMIT * torch.tanh(logits / LOGIT_LIMIT)
 
 
 class AdversarialDropout(nn.Module):
-    """Takes the place of one nn.Dropout."""
-
-    priors: Tensor
+    """One site. It takes the place of an nn.Dropout."""
 
     def __init__(self, generator: Generator, width: int, rate: float) -> None:
         super().__init__()
         self.generator, self.rate = generator, rate
-        self.site = nn.Parameter(torch.randn(width) * 0.5)
-        self.register_buffer("priors", torch.zeros(2, width))
+        self.site = nn.Parameter(torch.randn(width) * 0.5)  # tells the generator where it is
+        self.priors = nn.Buffer(torch.zeros(2, width))  # each feature's mean |weight| and running mean |gradient|
         self.dropped = torch.zeros(())  # the share that each window of the last pass really lost (B,)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -174,12 +173,12 @@ def install_adversary(gpt2: Any, rate: float) -> dict[AdversarialDropout, Any]:
     return sites
 
 
-# ---------------------------------------------------------------- The language-model loss
+# ---------------------------------------------------------------- The loss of a batch
 
 
 def hidden_states(gpt2: Any, windows: Tensor, dtype: torch.dtype) -> Tensor:
     """From windows (B, T + 1), the states (B, T, D) that predict windows[:, 1:]. That is the only shift."""
-    with torch.autocast(windows.device.type, dtype, enabled=dtype.itemsize == 2):
+    with torch.autocast(windows.device.type, dtype, enabled=dtype != torch.float32):
         return gpt2.transformer(windows[:, :-1].contiguous(), use_cache=False).last_hidden_state
 
 
@@ -191,10 +190,34 @@ class NextTokenLoss(nn.Module):
         self.gpt2, self.dtype = gpt2, dtype
 
     def forward(self, windows: Tensor, weights: Tensor) -> Tensor:
-        """The summed loss of `windows` (B, T + 1), each with its weight (B,)."""
+        """The summed cross-entropy of `windows` (B, T + 1), each with its weight (B,)."""
         hidden, targets = hidden_states(self.gpt2, windows, self.dtype).flatten(0, 1), windows[:, 1:]
         weights = weights[:, None].expand_as(targets).flatten()
         return common.HeadLoss.apply(hidden, self.gpt2.lm_head.weight, targets.flatten(), weights, self.dtype)
+
+
+class Batch(NamedTuple):
+    windows: Tensor  # (B, T + 1)
+    weights: Tensor  # (B,): 0 on filler rows
+
+
+def batch_backward(
+    wrapped: Any, sites: list[AdversarialDropout], batches: list[Batch], count: int, scaler: Any
+) -> Tensor:
+    """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of loss and drop rate."""
+    wrapped.zero_grad(set_to_none=False)
+    parts = batches[0].weights.new_zeros(2)
+    for batch in batches:
+        if sites:
+            sites[0].generator.token_weight = scaler.scale(batch.weights / count)[:, None, None]
+        with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last pass
+            loss = wrapped(*batch) / count
+            scaler.scale(loss).backward()
+        parts[0] += loss.detach()
+        if sites:
+            dropped = torch.stack([site.dropped for site in sites]).mean(0)  # (B,)
+            parts[1] += dropped @ batch.weights * (batch.windows.shape[1] - 1) / count
+    return parts
 
 
 # ---------------------------------------------------------------- Data
@@ -247,18 +270,16 @@ def corpus_tokens(files: list[Path], tokenizer: Any, vocabulary: int, encoding: 
 
 
 class Windows:
-    """A corpus as windows of `size` inputs and their targets. No target is in two windows."""
+    """A corpus as windows of --block_size inputs and their targets. No target is in two windows."""
 
-    def __init__(
-        self, paths: list[str], flag_name: str, tokenizer: Any, vocabulary: int, size: int, cfg: Config
-    ) -> None:
+    def __init__(self, paths: list[str], flag_name: str, tokenizer: Any, vocabulary: int, cfg: Config) -> None:
         files = common.data_files(paths, flag_name, (".txt", ".bin"))
         key = ("tokens", common.tokenizer_key(tokenizer), vocabulary)
         dtype = np.uint16 if vocabulary <= 2**16 else np.uint32
         cache = common.Cache(cfg, files, key, dtype, corpus_tokens(files, tokenizer, vocabulary, cfg.encoding))
-        self.tokens, self.digest, self.size = cache.values, cache.digest, size
-        problem = f"{flag_name}: {files[0]} has {len(self.tokens):,} tokens, and one window needs {size + 1:,}"
-        require(len(self.tokens) > size, f"{problem}; add text or lower --block_size")
+        self.tokens, self.digest, self.size = cache.values, cache.digest, cfg.block_size
+        problem = f"{flag_name}: {files[0]} has {len(self.tokens):,} tokens, and one window needs {self.size + 1:,}"
+        require(len(self.tokens) > self.size, f"{problem}; add text or lower --block_size")
 
     def __len__(self) -> int:
         return (len(self.tokens) - 1) // self.size
@@ -266,6 +287,13 @@ class Windows:
     def load(self, indices: list[int], device: torch.device) -> Tensor:
         windows = [self.tokens[index * self.size : (index + 1) * self.size + 1] for index in indices]
         return common.to_device(np.array(windows, np.int64), device)  # (B, T + 1)
+
+
+def training_batches(train: Windows, step: int, cfg: Config, world: World) -> list[Batch]:
+    """This rank's micro-batches."""
+    indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
+    shares = common.micro_batches(indices, cfg.micro_batch_size, world)
+    return [Batch(train.load(share, world.device), weights) for share, weights in shares]
 
 
 def load_lambada(cfg: Config, tokenizer: Any, positions: int) -> common.Cache:
@@ -282,16 +310,15 @@ def load_lambada(cfg: Config, tokenizer: Any, positions: int) -> common.Cache:
     return common.Cache(cfg, files, ("lambada", common.tokenizer_key(tokenizer), positions), np.int32, passages())
 
 
-# ---------------------------------------------------------------- Evaluation
+# ---------------------------------------------------------------- Evaluation and export
 
 
 def validation_scores(gpt2: Any, valid: Windows, cfg: Config, world: World) -> dict[str, float]:
-    matrix = common.vocabulary_matrix(gpt2.lm_head.weight, world.dtype)
     total = torch.zeros((), dtype=torch.float64, device=world.device)
     for indices in common.batched(range(world.rank, len(valid), world.size), cfg.micro_batch_size):
         windows = valid.load(indices, world.device)
         hidden = hidden_states(gpt2, windows, world.dtype).flatten(0, 1)
-        total += common.head_scores(hidden, matrix, gpt2.config.vocab_size, windows[:, 1:].flatten())[0].sum()
+        total += common.head_scores(hidden, gpt2.lm_head.weight, windows[:, 1:].flatten(), world.dtype)[0].sum()
     dist.all_reduce(total)
     loss = total / (len(valid) * valid.size)
     return {"valid_loss": loss.item(), "perplexity": loss.exp().item()}
@@ -299,7 +326,6 @@ def validation_scores(gpt2: Any, valid: Windows, cfg: Config, world: World) -> d
 
 def lambada_scores(gpt2: Any, passages: common.Cache, world: World) -> dict[str, float]:
     """A last word is right if each of its tokens is the likeliest. The perplexity is per word."""
-    matrix = common.vocabulary_matrix(gpt2.lm_head.weight, torch.float32)  # in bf16 the top two would often tie
     totals = torch.zeros(2, dtype=torch.float64, device=world.device)
     for indices in common.batched(np.argsort(np.diff(passages.offsets), kind="stable")[world.rank :: world.size], 32):
         rows = [torch.tensor(passages[index], dtype=torch.int64) for index in indices]
@@ -308,9 +334,9 @@ def lambada_scores(gpt2: Any, passages: common.Cache, world: World) -> dict[str,
         for mask, row in zip(scored, rows, strict=True):
             mask[len(row) - 1 - row[0] : len(row) - 1] = True
         hidden = hidden_states(gpt2, windows, world.dtype)[scored[:, 1:]]
-        scores = common.head_scores(hidden, matrix, gpt2.config.vocab_size, windows[scored])
-        for losses, hits in scores.split([int(row[0]) for row in rows], dim=1):
-            totals += torch.stack([losses.sum(), hits.min()])
+        losses, likeliest = common.head_scores(hidden, gpt2.lm_head.weight, windows[scored], torch.float32)  # bf16 ties
+        words = (likeliest == windows[scored]).split([int(row[0]) for row in rows])
+        totals += torch.stack([losses.sum(), torch.stack([hits.all() for hits in words]).sum()])
     dist.all_reduce(totals)
     loss, accuracy = totals / len(passages)
     return {"lambada_accuracy": accuracy.item(), "lambada_perplexity": loss.exp().item()}
@@ -345,14 +371,17 @@ def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
 # ---------------------------------------------------------------- Training
 
 
-def build_model(cfg: Config, config: Any) -> Any:
+def build_model(cfg: Config, config: Any, world: World) -> Any:
+    if "model_name_or_path" in cfg.given and "from_scratch" not in cfg.given:
+        common.say("notice: starting from random weights; --from_scratch false loads the model's own")
+    common.pick_attention(config, world, cfg.block_size)
     config.attn_pdrop = 0.0  # in no arm: it would leave the fused kernel
     config.embd_pdrop = config.resid_pdrop = 0.0 if cfg.dropout_mode == "none" else cfg.dropout
     gpt2 = common.load_model(cfg, AutoModelForCausalLM, config)
     for name, weight in gpt2.named_parameters():
         if cfg.from_scratch and name.endswith("c_proj.weight"):  # as in the paper; some transformers releases skip it
             nn.init.normal_(weight, std=config.initializer_range / math.sqrt(2 * config.n_layer))
-    return gpt2
+    return gpt2.to(world.device)
 
 
 def build_optimizers(gpt2: Any, cfg: Config, world: World) -> list[torch.optim.Optimizer]:
@@ -368,47 +397,24 @@ def build_optimizers(gpt2: Any, cfg: Config, world: World) -> list[torch.optim.O
     return [adamw, torch.optim.Muon(list(matrices), weight_decay=cfg.weight_decay, adjust_lr_fn="match_rms_adamw")]
 
 
-def batch_backward(
-    model: Any, sites: list[AdversarialDropout], batch: list[tuple[Tensor, Tensor]], targets: int, scaler: Any
-) -> Tensor:
-    """Put the global batch's gradient in `.grad`. Returns this rank's part of the mean loss and of the drop rate."""
-    model.zero_grad(set_to_none=False)
-    totals = batch[0][1].new_zeros(2)
-    for number, (windows, weights) in enumerate(batch, 1):
-        if sites:
-            sites[0].generator.token_weight = scaler.scale(weights / targets)[:, None, None]
-        with model.no_sync() if number < len(batch) else nullcontext():
-            loss = model(windows, weights) / targets
-            scaler.scale(loss).backward()
-        totals[0] += loss.detach()
-        if sites:
-            totals[1] += (
-                torch.stack([site.dropped for site in sites]).mean(0) @ weights * (windows.shape[1] - 1) / targets
-            )
-    return totals
-
-
 def main() -> None:
+    # The data, before the ranks meet.
     cfg = common.parse_flags(Config, __doc__)
     config = common.load_config(cfg)
     require(config.model_type == "gpt2", f"--model_name_or_path must be a GPT-2, not a {config.model_type}")
-    block_size = cfg.block_size or config.n_positions
-    require(
-        block_size <= config.n_positions, f"--block_size must be at most the model's {config.n_positions} positions"
-    )
+    cfg.block_size = cfg.block_size or config.n_positions
+    require(cfg.block_size <= config.n_positions, f"--block_size must be at most the model's {config.n_positions}")
     tokenizer = common.load_tokenizer(cfg, config)
     common.use_sample(cfg, "prose", common.sample_prose())
-    valid = lambada = None
-    train = Windows(cfg.train_data, "--train_data", tokenizer, config.vocab_size, block_size, cfg)
-    if cfg.valid_data:
-        valid = Windows(cfg.valid_data, "--valid_data", tokenizer, config.vocab_size, block_size, cfg)
-    if cfg.lambada_data:
-        lambada = load_lambada(cfg, tokenizer, config.n_positions)
+    train = Windows(cfg.train_data, "--train_data", tokenizer, config.vocab_size, cfg)
+    valid = Windows(cfg.valid_data, "--valid_data", tokenizer, config.vocab_size, cfg) if cfg.valid_data else None
+    lambada = load_lambada(cfg, tokenizer, config.n_positions) if cfg.lambada_data else None
 
-    world = common.join_ranks(cfg)
-    stop = common.StopFlag()
-    fixed = {name: getattr(cfg, name) for name in ("global_batch_size", "optimizer", "dropout_mode")}
-    checkpoints = common.Checkpoints(cfg, world, train_data=train.digest, block_size=block_size, **fixed)
+    # The run.
+    world, stop = common.join_ranks(cfg), common.StopFlag()
+    fixed = "block_size optimizer dropout_mode"
+    checkpoints = common.Checkpoints(cfg, world, fixed, judge=valid and valid.digest, train_data=train.digest)
+    start = checkpoints.step
     steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
     idle = {
         "max_epochs": cfg.max_steps is not None,
@@ -416,72 +422,67 @@ def main() -> None:
         "gen_lr gen_steps": cfg.dropout_mode != "agd",
         "eval_steps": not (valid or lambada),
     }
-    common.announce(cfg, world, steps, len(train), f"windows of {block_size:,} tokens", idle)
-    log = common.Log(cfg, world, checkpoints.step, steps)
+    common.announce(cfg, world, steps, len(train), f"windows of {cfg.block_size:,} tokens", idle)
 
-    config._attn_implementation = common.pick_attention(world, block_size)
-    gpt2 = build_model(cfg, config).to(world.device)
-    parameters, optimizers = list(gpt2.parameters()), build_optimizers(gpt2, cfg, world)
-    scheduled = list(optimizers)  # the generator's rate is fixed
-    feeders = install_adversary(gpt2, cfg.dropout) if cfg.dropout_mode == "agd" else {}
-    sites = list(feeders)
-    adversary = list(nn.ModuleList(sites).parameters())
-    if adversary:
-        optimizers.append(torch.optim.AdamW(adversary, cfg.gen_lr, fused=True))
-    for block in gpt2.transformer.h if cfg.compile else ():
+    # The model, and then its adversary, which has an optimiser of its own at a fixed rate.
+    model = build_model(cfg, config, world)
+    parameters, optimizers = list(model.parameters()), build_optimizers(model, cfg, world)
+    sites = install_adversary(model, cfg.dropout) if cfg.dropout_mode == "agd" else {}
+    gen_parameters = list(nn.ModuleList(sites).parameters())
+    gen_optimizers = [torch.optim.AdamW(gen_parameters, cfg.gen_lr, fused=True)] if sites else []
+    for block in model.transformer.h if cfg.compile else ():
         # A site records what it dropped, which a graph that has the recomputation inside it may not do.
-        for part in (block.attn, block.mlp) if sites and cfg.gradient_checkpointing else (block,):
-            common.compile_blocks(part)
-    model = common.replicate(NextTokenLoss(gpt2, world.dtype), world)
+        for module in (block.attn, block.mlp) if sites and cfg.gradient_checkpointing else (block,):
+            common.compile_blocks(module)
+    wrapped = common.replicate(NextTokenLoss(model, world.dtype), world)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    checkpoints.attach(gpt2, optimizers, scaler)
-    targets, max_norm = cfg.global_batch_size * block_size, cfg.max_grad_norm or math.inf
+    checkpoints.attach(model, [*optimizers, *gen_optimizers], scaler)
 
-    if (valid or lambada) and checkpoints.step == 0:
-        log.evaluation(0, evaluate(gpt2, tokenizer, valid, lambada, cfg, world))
-    for step in range(checkpoints.step + 1, steps + 1):
+    # The loop.
+    log = common.Log(cfg, world, start, steps)
+    count, max_norm = cfg.global_batch_size * cfg.block_size, cfg.max_grad_norm or math.inf
+    if (valid or lambada) and (start == 0 or steps == 0):
+        log.evaluation(start, evaluate(model, tokenizer, valid, lambada, cfg, world))
+    for step in range(start + 1, steps + 1):
         common.seed_step(cfg.seed, step, world.rank)
-        indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
-        shares = common.micro_batches(indices, cfg.micro_batch_size, world)
-        batch = [(train.load(share, world.device), weights) for share, weights in shares]
-        for _ in range(cfg.gen_steps if adversary else 0):  # the same pass, but only the generator moves
-            batch_backward(model, sites, batch, targets, scaler)
-            scaler.unscale_(optimizers[-1])
-            nn.utils.clip_grad_norm_(adversary, max_norm)
-            scaler.step(optimizers[-1])
+        batches = training_batches(train, step, cfg, world)
+        for gen_optimizer in gen_optimizers * cfg.gen_steps:  # the same pass, but only the generator moves
+            batch_backward(wrapped, list(sites), batches, count, scaler)
+            scaler.unscale_(gen_optimizer)
+            nn.utils.clip_grad_norm_(gen_parameters, max_norm)
+            scaler.step(gen_optimizer)
             scaler.update()
-        totals = batch_backward(model, sites, batch, targets, scaler)
-        for optimizer in optimizers:
-            scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(parameters, max_norm)
-        gen_norm = nn.utils.clip_grad_norm_(adversary, max_norm) if adversary else norm
+        parts = batch_backward(wrapped, list(sites), batches, count, scaler)
 
-        norms = torch.stack([norm, gen_norm]) / world.size
-        totals = torch.cat([totals, norms, totals.new_full((1,), stop.raised and step < steps)])
-        dist.all_reduce(totals)
-        loss, drop_rate, grad_norm, gen_grad_norm, stopping = totals.tolist()  # the step's one wait for the device
+        for optimizer in [*optimizers, *gen_optimizers]:
+            scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(parameters, max_norm).item()
+        gen_grad_norm = nn.utils.clip_grad_norm_(gen_parameters, max_norm).item() if sites else 0.0
         common.require_finite(step, grad_norm + gen_grad_norm, scaler)
         lr = common.learning_rate(step, steps, cfg.warmup, cfg.lr, cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr)
-        for group in (group for optimizer in scheduled for group in optimizer.param_groups):
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
             group["lr"] = lr
         if math.isfinite(grad_norm + gen_grad_norm):  # else fp16 overflowed, and every optimiser skips this step
-            for optimizer in optimizers:
+            for optimizer in [*optimizers, *gen_optimizers]:
                 scaler.step(optimizer)
-            for site, weight in feeders.items():
+            for site, weight in sites.items():
                 site.observe(weight, weight.grad)
         scaler.update()
 
-        of_agd = {"drop_rate": drop_rate, "gen_grad_norm": gen_grad_norm} if adversary else {}
-        log.train(step, block_size, loss=loss, grad_norm=grad_norm, lr=lr, **of_agd)
+        totals = torch.stack([*parts, parts.new_full((), stop.raised and step < steps)])
+        dist.all_reduce(totals)  # the global batch's loss, and whether any rank got a signal
+        loss, drop_rate, stopping = totals.tolist()
+        of_agd = {"drop_rate": drop_rate, "gen_grad_norm": gen_grad_norm} if sites else {}
+        log.train(step, loss=loss, grad_norm=grad_norm, lr=lr, **of_agd, tokens_per_sample=cfg.block_size)
         if (valid or lambada) and common.due(step, cfg.eval_steps, steps):
-            log.evaluation(step, scores := evaluate(gpt2, tokenizer, valid, lambada, cfg, world))
+            log.evaluation(step, scores := evaluate(model, tokenizer, valid, lambada, cfg, world))
             if valid and checkpoints.improved(scores["valid_loss"]):
-                export(gpt2, tokenizer, cfg, "best")
+                export(model, tokenizer, cfg, "best")
         if stopping or common.due(step, cfg.save_steps, steps):
             checkpoints.save(step, stopping > 0)
         if stopping:
             return log.close(finished=False)
-    export(gpt2, tokenizer, cfg, "final")
+    export(model, tokenizer, cfg, "final")
     log.close(finished=True)
 
 

@@ -30,7 +30,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForTextEncoding
 
 import common
@@ -128,20 +128,53 @@ def info_nce(
     return loss, d_queries, d_passages
 
 
-# ---------------------------------------------------------------- With a real encoder, on several ranks
+# ---------------------------------------------------------------- The loss of a batch
+
+CPU_CHUNK_TOKENS = 2048  # larger chunks fall out of a CPU's caches and run slower
+
+
+class Batch(NamedTuple):
+    queries: list[np.ndarray]  # token ids
+    passages: list[np.ndarray]  # token ids of the distinct passages
+    positives: list[list[int]]  # for each query, the passages that answer it
 
 
 class Chunk(NamedTuple):
     places: Tensor  # (C,) where its texts stand among all N
     ids: Tensor  # (C, T), padded on the right
     lengths: Tensor  # (C,)
+    padded: bool = True  # if not, attention needs no mask
+
+
+def make_chunks(batch: Batch, cfg: Config, world: World, pad_id: int) -> list[Chunk]:
+    """This rank's texts, longest first, in chunks that fill a token budget: like lengths need little padding."""
+    Q, N = len(batch.queries), len(batch.queries) + len(batch.passages)
+    texts = [*batch.queries, *batch.passages, batch.queries[0]]  # text N is a filler, for a rank that gets no other
+    groups = []
+    kinds = (range(Q, N), cfg.chunk_sizes[-1], cfg.d_len), (range(Q), cfg.chunk_sizes[0], cfg.q_len)
+    for places, size, longest in kinds:
+        budget = (size if size > 0 else 64) * longest  # with no cache, chunks only serve to save padding
+        budget = min(budget, CPU_CHUNK_TOKENS) if world.device.type == "cpu" else budget
+        mine = sorted(places, key=lambda place: -len(texts[place]))[world.rank :: world.size]
+        while mine:
+            width = min(longest, (len(texts[mine[0]]) + 7) // 8 * 8)  # few shapes, and aligned ones
+            count = max(1, budget // width)
+            groups.append((mine[:count], width))
+            del mine[:count]
+    chunks, send = [], partial(common.to_device, device=world.device)
+    for group, width in groups or [([N], cfg.q_len)]:
+        lengths = np.array([len(texts[place]) for place in group])
+        ids = np.full((len(group), width), pad_id)
+        ids[np.arange(width) < lengths[:, None]] = np.concatenate([texts[place] for place in group])
+        chunks.append(Chunk(send(group), send(ids), send(lengths), padded=bool(lengths.min() < width)))
+    return chunks
 
 
 def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk) -> Tensor:
-    """Unit vectors (C, D), in the precision of the weights."""
+    """The states (C, T, D) pooled to unit vectors (C, D), in the precision of the weights."""
     mask = torch.arange(chunk.ids.shape[1], device=chunk.ids.device) < chunk.lengths[:, None]  # (C, T)
     with torch.autocast(chunk.ids.device.type, dtype, enabled=dtype != torch.float32):
-        states = model(input_ids=chunk.ids, attention_mask=mask.long()).last_hidden_state  # (C, T, D)
+        states = model(input_ids=chunk.ids, attention_mask=mask.long() if chunk.padded else None).last_hidden_state
     if pooling == "mean":
         pooled = (states.to(model.dtype) * mask[..., None]).sum(dim=1)  # normalising removes the length
     else:
@@ -150,13 +183,13 @@ def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk) -> Tensor:
 
 
 def share(embeddings: Tensor, places: Tensor, texts: int) -> Tensor:
-    """Every rank's embeddings in one table (N + 1, D). The last row takes the filler of a rank that has no text."""
+    """Every rank's embeddings in one table (N + 1, D). The last row takes the filler."""
     table = embeddings.new_zeros(texts + 1, embeddings.shape[1]).index_copy_(0, places, embeddings)
     dist.all_reduce(table)  # each row is zero on all ranks but one, so the sum is a gather of unequal shares
     return table
 
 
-def batch_backward(model: Any, batch: "Batch", cfg: Config, world: World, scaler: torch.amp.GradScaler) -> Tensor:
+def batch_backward(model: Any, batch: Batch, cfg: Config, world: World, scaler: torch.amp.GradScaler) -> Tensor:
     """Add this rank's part of the global batch's gradient to `.grad`, and return its part of the mean loss."""
     chunks = make_chunks(batch, cfg, world, model.config.pad_token_id or 0)
     places = torch.cat([chunk.places for chunk in chunks])
@@ -190,13 +223,6 @@ FIELDS = {
 TABLES = (".tsv", ".csv")
 # In a first row, these are the sign of a column of ids or scores, or of a header with other names.
 NOT_A_TEXT = re.compile(r"[-\d. ]+|(sentence|text|passage|document|answer|context|label|score)_?\w?", re.IGNORECASE)
-CPU_CHUNK_TOKENS = 2048  # larger chunks fall out of a CPU's caches and run slower
-
-
-class Batch(NamedTuple):
-    queries: list[np.ndarray]  # token ids
-    passages: list[np.ndarray]  # token ids of the distinct passages
-    positives: list[list[int]]  # for each query, the passages that answer it
 
 
 def role(name: str) -> str | None:
@@ -219,10 +245,8 @@ def table_cells(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
             yield where, [cell[1:-1].replace('""', '"') if quoted.fullmatch(cell) else cell for cell in cells]
         return
     csv.field_size_limit(common.MAX_LINE)
-    reader, start = (
-        csv.reader((line for _, line in lines()), delimiter=delimiter, strict=True, skipinitialspace=True),
-        1,
-    )
+    reader = csv.reader((line for _, line in lines()), delimiter=delimiter, strict=True, skipinitialspace=True)
+    start = 1
     try:
         for cells in reader:
             yield f"{path}:{start}", cells
@@ -259,9 +283,8 @@ def row_texts(where: str, row: dict[str, Any]) -> tuple[str, list[str], list[str
         if (kind := role(name)) and value is not None:
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, dict):  # Tevatron and DPR: {"title": ..., "text": ...}
-                    text = f"{item.get('title') or ''} {common.text_field(where, item)}"
-                else:
-                    text = common.text_field(where, {name: item}, name)
+                    item = f"{item.get('title') or ''} {common.text_field(where, item)}"
+                text = common.text_field(where, {name: item}, name)
                 found[kind] += [text.strip()] if text.strip() else []
     for kind in ("query", "positive"):
         require(found[kind], f"{where}: the {kind} is missing or empty; give it in one of {', '.join(FIELDS[kind])}")
@@ -293,10 +316,17 @@ def encode_rows(files: list[Path], tokenizer: Any, cfg: Config) -> Iterator[np.n
             yield np.concatenate([[len(pos), len(texts)], bounds, *texts])
 
 
-def text_of(row: np.ndarray, index: int) -> tuple[bytes, np.ndarray]:
-    """The identity and the token ids of one text of a stored row."""
-    text = row[row[2 + index] : row[3 + index]]
-    return text[:2].tobytes(), text[2:]
+class Row:
+    """An array of `encode_rows`. Text 0 is the query; `positives` and `negatives` number the others."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.bounds = array, array[2:]
+        self.positives, self.negatives = range(1, 1 + array[0]), range(1 + array[0], array[1])
+
+    def text(self, number: int) -> tuple[bytes, np.ndarray]:
+        """Its identity and its token ids."""
+        text = self.array[self.bounds[number] : self.bounds[number + 1]]
+        return text[:2].tobytes(), text[2:]
 
 
 def load_data(paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> common.Cache:
@@ -319,17 +349,16 @@ def sample_pairs() -> Iterator[dict[str, str]]:
 def training_batch(data: common.Cache, step: int, cfg: Config) -> Batch:
     """The global batch. Every rank builds the same one, so they agree on the distinct passages without a word."""
     rng = np.random.default_rng([cfg.seed, step, 1])
-    rows = [data[index] for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(data))]
-    queries = [text_of(row, 0) for row in rows]
+    rows = [Row(data[index]) for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(data))]
+    queries = [row.text(0) for row in rows]
     passages: dict[bytes, np.ndarray] = {}
     answers: dict[bytes, set[bytes]] = defaultdict(set)  # all that the batch's rows give as a query's positives
     targets = []
     for row, (query, _) in zip(rows, queries, strict=True):
-        first_negative, texts = 1 + row[0], row[1]
-        drawn = [rng.integers(1, first_negative), *rng.permutation(range(first_negative, texts))[: cfg.num_negatives]]
-        passages.update(text_of(row, index) for index in drawn)
-        targets.append(text_of(row, drawn[0])[0])
-        answers[query].update(text_of(row, index)[0] for index in range(1, first_negative))
+        positive = row.positives[rng.integers(len(row.positives))]
+        passages.update(map(row.text, [positive, *rng.permutation(row.negatives)[: cfg.num_negatives]]))
+        targets.append(row.text(positive)[0])
+        answers[query].update(row.text(number)[0] for number in row.positives)
     place = {passage: index for index, passage in enumerate(passages)}
     positives = [
         [place[target], *(place[other] for other in answers[query] if other != target and other in place)]
@@ -338,30 +367,7 @@ def training_batch(data: common.Cache, step: int, cfg: Config) -> Batch:
     return Batch([ids for _, ids in queries], list(passages.values()), positives)
 
 
-def make_chunks(batch: Batch, cfg: Config, world: World, pad_id: int) -> list[Chunk]:
-    """This rank's texts, longest first, in chunks that fill a token budget: like lengths need little padding."""
-    texts, Q = [*batch.queries, *batch.passages, batch.queries[0]], len(batch.queries)
-    groups = []
-    kinds = (range(Q, len(texts) - 1), cfg.chunk_sizes[-1], cfg.d_len), (range(Q), cfg.chunk_sizes[0], cfg.q_len)
-    for places, size, longest in kinds:
-        budget = (size if size > 0 else 64) * longest  # with no cache, chunks only serve to save padding
-        budget = min(budget, CPU_CHUNK_TOKENS) if world.device.type == "cpu" else budget
-        mine = sorted(places, key=lambda place: -len(texts[place]))[world.rank :: world.size]
-        while mine:
-            width = min(longest, (len(texts[mine[0]]) + 7) // 8 * 8)  # few shapes, and aligned ones
-            count = max(1, budget // width)
-            groups.append((mine[:count], width))
-            del mine[:count]
-    chunks = []
-    for group, width in groups or [([len(texts) - 1], cfg.q_len)]:
-        lengths = np.array([len(texts[place]) for place in group])
-        ids = np.full((len(group), width), pad_id)
-        ids[np.arange(width) < lengths[:, None]] = np.concatenate([texts[place] for place in group])
-        chunks.append(Chunk(*(common.to_device(part, world.device) for part in (group, ids, lengths))))
-    return chunks
-
-
-# ---------------------------------------------------------------- Evaluation
+# ---------------------------------------------------------------- Evaluation and export
 
 
 def evaluation_batch(data: common.Cache) -> Batch:
@@ -369,11 +375,11 @@ def evaluation_batch(data: common.Cache) -> Batch:
     queries: dict[bytes, np.ndarray] = {}
     passages: dict[bytes, np.ndarray] = {}
     answers: dict[bytes, set[bytes]] = defaultdict(set)
-    for row in (data[index] for index in range(len(data))):
-        (query, ids), *texts = (text_of(row, index) for index in range(row[1]))
+    for row in (Row(data[index]) for index in range(len(data))):
+        query, ids = row.text(0)
         queries[query] = ids
-        passages.update(texts)
-        answers[query].update(passage for passage, _ in texts[: row[0]])
+        passages.update(map(row.text, [*row.positives, *row.negatives]))
+        answers[query].update(row.text(number)[0] for number in row.positives)
     place = {passage: index for index, passage in enumerate(passages)}
     positives = [sorted(place[passage] for passage in answers[query]) for query in queries]
     return Batch(list(queries.values()), list(passages.values()), positives)
@@ -385,13 +391,8 @@ def query_scores(scores: np.ndarray, positives: list[int]) -> list[float]:
     ranks = np.array([place + np.sum(~(wrong < score)) for place, score in enumerate(right[:10], 1)])
     gain, ideal = 1 / np.log2(1 + ranks[ranks <= 10]), 1 / np.log2(2 + np.arange(len(ranks)))
     loss = np.mean(np.logaddexp(right, torch.from_numpy(wrong).logsumexp(0).item()) - right)
-    return [
-        loss,
-        np.sum(ranks <= 1) / len(right),
-        len(gain) / len(right),
-        (ranks[0] <= 10) / ranks[0],
-        gain.sum() / ideal.sum(),
-    ]
+    recall_1, recall_10 = np.sum(ranks <= 1) / len(right), len(gain) / len(right)
+    return [loss, recall_1, recall_10, (ranks[0] <= 10) / ranks[0], gain.sum() / ideal.sum()]
 
 
 @torch.no_grad()
@@ -450,31 +451,35 @@ def load_tokenizer(cfg: Config, config: Any) -> Any:
     return tokenizer
 
 
+def build_model(cfg: Config, config: Any, world: World) -> Any:
+    common.pick_attention(config, world, None)
+    config.use_cache = False
+    auto_class = AutoModelForTextEncoding if config.is_encoder_decoder else AutoModel
+    return common.load_model(cfg, auto_class, config).to(world.device)
+
+
 def main() -> None:
+    # The data, before the ranks meet.
     cfg = common.parse_flags(Config, __doc__)
     config = common.load_config(cfg)
-    config.use_cache = False
     tokenizer = load_tokenizer(cfg, config)
     common.use_sample(cfg, "docstrings and their functions", sample_pairs())
     train = load_data(cfg.train_data, "--train_data", tokenizer, cfg)
     valid = load_data(cfg.valid_data, "--valid_data", tokenizer, cfg) if cfg.valid_data else None
 
-    world = common.join_ranks(cfg, tf32=False)  # TF32 would round the scores
-    stop = common.StopFlag()
+    # The run.
+    world, stop = common.join_ranks(cfg, tf32=False), common.StopFlag()  # TF32 would round the scores
     idle = {"batch_size": cfg.global_batch_size}
     cfg.global_batch_size = cfg.global_batch_size or cfg.batch_size * world.size
-    fixed = {name: getattr(cfg, name) for name in ("global_batch_size", "pooling", "q_len", "d_len")}
-    checkpoints = common.Checkpoints(cfg, world, **fixed, train_data=train.digest)
-    steps = cfg.max_steps
+    fixed = "pooling q_len d_len query_prefix document_prefix"
+    checkpoints = common.Checkpoints(cfg, world, fixed, judge=valid and valid.digest, train_data=train.digest)
+    start, steps = checkpoints.step, cfg.max_steps
     common.announce(cfg, world, steps, len(train), "rows", idle)
-    log = common.Log(cfg, world, checkpoints.step, steps)
 
-    config._attn_implementation = common.pick_attention(world, None)
-    model = common.load_model(cfg, AutoModelForTextEncoding if config.is_encoder_decoder else AutoModel, config)
-    model.to(world.device)
+    # The model. No DDP, since ranks run different numbers of chunks: all gradients are views of one buffer.
+    model = build_model(cfg, config, world)
     if cfg.compile:
         common.compile_blocks(model, dynamic=True)
-    # No DDP: ranks run different numbers of chunks. All gradients are views of one buffer, reduced once a step.
     parameters = [p for name, p in model.named_parameters() if not name.startswith("pooler.")]
     gradients = torch.zeros(sum(p.numel() for p in parameters), device=world.device)
     for parameter, view in zip(parameters, gradients.split([p.numel() for p in parameters]), strict=True):
@@ -483,19 +488,18 @@ def main() -> None:
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
     checkpoints.attach(model, [optimizer], scaler)
 
-    if valid and checkpoints.step == 0:
-        log.evaluation(0, evaluate(model, valid, cfg, world))
-    for step in range(checkpoints.step + 1, steps + 1):
+    # The loop.
+    log = common.Log(cfg, world, start, steps)
+    if valid and (start == 0 or steps == 0):
+        log.evaluation(start, evaluate(model, valid, cfg, world))
+    for step in range(start + 1, steps + 1):
         common.seed_step(cfg.seed, step, world.rank)
         gradients.zero_()
-        loss = batch_backward(model, training_batch(train, step, cfg), cfg, world, scaler)
+        part = batch_backward(model, training_batch(train, step, cfg), cfg, world, scaler)
         dist.all_reduce(gradients)  # a sum: the loss is already divided by the global batch
-        scaler.unscale_(optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)
 
-        totals = torch.stack([loss, norm / world.size, loss.new_full((), stop.raised and step < steps)])
-        dist.all_reduce(totals)
-        mean_loss, grad_norm, stopping = totals.tolist()
+        scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf).item()
         common.require_finite(step, grad_norm, scaler)
         lr = common.learning_rate(step, steps, cfg.warmup, cfg.lr, cfg.lr / 10)
         for group in optimizer.param_groups:
@@ -503,7 +507,10 @@ def main() -> None:
         scaler.step(optimizer)
         scaler.update()
 
-        log.train(step, loss=mean_loss, grad_norm=grad_norm, lr=lr)
+        totals = torch.stack([part, part.new_full((), stop.raised and step < steps)])
+        dist.all_reduce(totals)  # the global batch's loss, and whether any rank got a signal
+        loss, stopping = totals.tolist()
+        log.train(step, loss=loss, grad_norm=grad_norm, lr=lr)
         if valid and common.due(step, cfg.eval_steps, steps):
             log.evaluation(step, scores := evaluate(model, valid, cfg, world))
             if checkpoints.improved(-scores["ndcg@10"]):

@@ -4,6 +4,7 @@ Text is drawn as one long strip and cut into patches. A linear layer takes each 
 predicts the next patch: its pixels, or its latent under a small frozen autoencoder (the coder). Predicting pixels one
 by one blends all possible next letters into mush, so there is also a mixture head, which weighs K learned patch
 templates, trains on the exact likelihood, and writes by drawing one template.
+Stage 0 trains the coder, stage 1 the two linear layers around a frozen GPT-2, and stage 2 the GPT-2 with them.
 Tai, Liao, Suglia and Vergari, 2024 (PIXAR): https://arxiv.org/abs/2401.03321
 
     python latent_gpt2.py --from_scratch --config_overrides n_layer=3,n_embd=128,n_head=4 --max_seq_length 128 \\
@@ -26,9 +27,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -77,9 +78,7 @@ class Config(common.Flags):
     beta2: float = flag(0.95, "AdamW's second beta")
     weight_decay: float = flag(0.05, "decay of matrices; biases and norms have none", "--decay")
     dropout: float = flag(0.0, "dropout rate of the GPT-2")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = flag(
-        "auto", "auto is bf16 where it is fast", "--mix_precision"
-    )
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto is bf16 where fast", "--mix_precision")
     save_steps: int = flag(1000, "steps between checkpoints; 0 is only at the end", "--save_freq")
     best_save_freq: int = flag(0, "steps between looks at whether best/ has been beaten")
     num_gpu_per_node: int | None = flag(None, "checked against the launch")
@@ -99,9 +98,159 @@ class Config(common.Flags):
         ranks = int(os.environ.get("WORLD_SIZE", 1))
         local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
         for name, real in (("num_gpu_per_node", local), ("num_node", ranks // local)):
-            require(
-                getattr(self, name) in (None, real), f"--{name} is {getattr(self, name)}, but the launch has {real}"
-            )
+            given = getattr(self, name)
+            require(given in (None, real), f"--{name} is {given}, but the launch has {real}")
+
+    @property
+    def trains_coder(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def first_target(self) -> int:
+        """A strip's first patch can be reconstructed, but not predicted."""
+        return 0 if self.trains_coder else 1
+
+
+DRAWING = ("font_size", "dpi", "pixels_per_patch", "patch_width", "binary", "monospace")  # flags that shape the pixels
+
+# ---------------------------------------------------------------- The method: predicting
+
+
+class LatentGPT2(nn.Module):
+    """Patches, through the coder if there is one, into a linear layer, the GPT-2, and a head."""
+
+    def __init__(
+        self, backbone: Any, head: "PlainHead | MixtureHead", coder: "Coder | None", size: int, binary: bool
+    ) -> None:
+        super().__init__()
+        self.backbone, self.head, self.coder, self.binary = backbone, head, coder, binary
+        self.embed = PatchEmbedding(size, backbone.config.n_embd)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """The loss of each patch but the first, given those before it (B, T - 1)."""
+        inputs = self.encode(patches)
+        return self.head.loss(self.states(inputs[:, :-1]), inputs[:, 1:])
+
+    def encode(self, patches: Tensor) -> Tensor:
+        """What the GPT-2 takes in and predicts (B, T, Z)."""
+        return self.coder.encode(patches) if self.coder else patches
+
+    def states(self, inputs: Tensor, cache: Any = None) -> Tensor:
+        embedded = self.embed(inputs)
+        # The cache goes in by position, since its name differs between transformers releases.
+        return self.backbone(None, cache, inputs_embeds=embedded, use_cache=cache is not None).last_hidden_state
+
+    def predict(self, patches: Tensor, temperature: float = 0.0, cache: Any = None) -> Tensor:
+        """The patch that follows each of `patches`, from 0 to 1."""
+        output = self.head.predict(self.states(self.encode(patches), cache), temperature)
+        return (self.coder.decode(output) if self.coder else output).clamp(0, 1)
+
+    def generate(self, prompt: Tensor, count: int, temperature: float) -> Tensor:
+        """`count` patches that continue `prompt` (B, T, P). Each is fed back with the values of a training patch."""
+        cache, patches = DynamicCache(), [prompt]
+        for _ in range(count):
+            patch = self.predict(patches[-1], temperature, cache)[:, -1:]
+            patches.append(patch.round() if self.binary else patch)
+        return torch.cat(patches[1:], dim=1)
+
+
+def patch_loss(output: Tensor, target: Tensor, binary: bool) -> Tensor:
+    """The mean over a patch: cross-entropy of logits for binary pixels, else squared error."""
+    loss: Any = F.binary_cross_entropy_with_logits if binary else F.mse_loss
+    return loss(output.to(target.dtype), target, reduction="none").mean(dim=-1)
+
+
+class PatchEmbedding(nn.Module):
+    """A linear layer that, after `start_from`, learns at the pace of a token table.
+
+    Adam moves every weight by about the learning rate, and a patch lights dozens of inputs where a token lights one. As
+    they are, patches would soon drown the position embedding, so they are centred and scaled to a sum of two.
+    """
+
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(size, width, bias=False)
+        self.centre, self.scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(()))
+
+    def start_from(self, data: Tensor, deviation: Tensor) -> None:
+        self.centre.copy_(data.mean(0))
+        self.scale.copy_(2 / (data - self.centre).abs().sum(dim=1).mean())
+        self.linear.weight.mul_(deviation / self(data).std())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.linear((inputs - self.centre) * self.scale).to(inputs.dtype)
+
+
+class PlainHead(nn.Module):
+    """Predicts each pixel, or each number of a latent, on its own."""
+
+    def __init__(self, width: int, size: int, binary: bool) -> None:
+        super().__init__()
+        self.linear, self.binary = nn.Linear(width, size), binary
+
+    def start_from(self, data: Tensor) -> None:
+        self.linear.weight.zero_()
+        self.linear.bias.copy_(data.mean(0).logit(1e-4) if self.binary else data.mean(0))
+
+    def loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+        return patch_loss(self.linear(hidden), target, self.binary)
+
+    def predict(self, hidden: Tensor, temperature: float) -> Tensor:
+        return self.linear(hidden).sigmoid() if self.binary else self.linear(hidden)
+
+
+class MixtureHead(nn.Module):
+    """p(patch) = sum over k of weight_k(hidden) * product over pixels of Bernoulli(pixel | template_k)."""
+
+    GAIN = 10.0  # templates have to reach logits near ±10, at the learning rate of weights that are near 0.02
+
+    def __init__(self, width: int, size: int, templates: int) -> None:
+        super().__init__()
+        self.linear, self.templates = nn.Linear(width, templates), nn.Parameter(torch.zeros(templates, size))
+
+    def start_from(self, data: Tensor) -> None:
+        """From distinct patches. From noise, one template wins every patch and the others never learn."""
+        _, first = np.unique(np.packbits(data.numpy() > 0.5, axis=1), axis=0, return_index=True)
+        self.templates.copy_(data[np.resize(np.sort(first), len(self.templates))] - 0.5)
+
+    def loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+        """The exact negative log-likelihood, per pixel."""
+        log_weights, logits = self.linear(hidden).to(target.dtype).log_softmax(dim=-1), self.GAIN * self.templates
+        with torch.autocast(target.device.type, enabled=False):  # two large sums that nearly cancel
+            log_fits = target @ logits.T - F.softplus(logits).sum(dim=1)  # (B, T, K)
+        # Shares below e^-60 change no sum, but as denormal numbers they would slow a CPU's backward pass many times.
+        joint = log_weights + log_fits
+        joint = joint.maximum(joint.detach().amax(dim=-1, keepdim=True) - 60)
+        return -joint.logsumexp(dim=-1) / target.shape[-1]
+
+    def predict(self, hidden: Tensor, temperature: float) -> Tensor:
+        scores = self.linear(hidden)
+        gumbel = -torch.empty_like(scores).exponential_().log()
+        return (self.GAIN * self.templates[(scores + temperature * gumbel).argmax(dim=-1)]).sigmoid()
+
+
+class Coder(nn.Module):
+    """An autoencoder of single patches. Its latents are normalised to mean 0 and variance 1."""
+
+    def __init__(self, pixels: int, latent: int, binary: bool, in_half: bool = False) -> None:
+        super().__init__()
+        normalise = nn.LayerNorm(latent, elementwise_affine=False)
+        self.encoder = nn.Sequential(nn.Linear(pixels, 512), nn.GELU(), nn.Linear(512, latent), normalise)
+        self.decoder = nn.Sequential(nn.Linear(latent, 512), nn.GELU(), nn.Linear(512, pixels))
+        self.binary, self.in_half = binary, in_half
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """The loss of each patch (B, T)."""
+        return patch_loss(self.decoder(self.encoder(patches)), patches, self.binary)
+
+    def encode(self, patches: Tensor) -> Tensor:
+        """Once it is frozen. Its latents are targets, so their precision does not follow the GPT-2's."""
+        half = torch.float16 if patches.is_cuda else torch.bfloat16
+        with torch.autocast(patches.device.type, half, enabled=self.in_half):
+            return self.encoder(patches).to(patches.dtype)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.decoder(latents).sigmoid() if self.binary else self.decoder(latents)
 
 
 # ---------------------------------------------------------------- The method: drawing and reading
@@ -175,148 +324,28 @@ class Reader:
         return "".join(self.alphabet[i] if ok else UNREADABLE for i, ok in zip(distances.argmin(1), clean, strict=True))
 
 
-# ---------------------------------------------------------------- The method: predicting
+# ---------------------------------------------------------------- The loss of a batch
 
 
-def patch_loss(output: Tensor, target: Tensor, binary: bool) -> Tensor:
-    """The mean over a patch: cross-entropy of logits for binary pixels, else squared error."""
-    loss: Any = F.binary_cross_entropy_with_logits if binary else F.mse_loss
-    return loss(output.to(target.dtype), target, reduction="none").mean(dim=-1)
+class Batch(NamedTuple):
+    strips: np.ndarray  # uint8 (B, T, P)
+    is_text: np.ndarray  # (B, T): false on padding
+    weights: Tensor  # (B,): 0 on filler rows
 
 
-class PatchEmbedding(nn.Module):
-    """A linear layer that, after `start_from`, learns at the pace of a token table.
-
-    Adam moves every weight by about the learning rate, and a patch lights dozens of inputs where a token lights one. As
-    they are, patches would soon drown the position embedding, so they are centred and scaled to a sum of two.
-    """
-
-    centre: Tensor
-    scale: Tensor
-
-    def __init__(self, size: int, width: int) -> None:
-        super().__init__()
-        self.linear = nn.Linear(size, width, bias=False)
-        self.register_buffer("centre", torch.zeros(size))
-        self.register_buffer("scale", torch.ones(()))
-
-    def start_from(self, data: Tensor, deviation: Tensor) -> None:
-        self.centre.copy_(data.mean(0))
-        self.scale.copy_(2 / (data - self.centre).abs().sum(dim=1).mean())
-        self.linear.weight.mul_(deviation / self(data).std())
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.linear((inputs - self.centre) * self.scale).to(inputs.dtype)
-
-
-class PlainHead(nn.Module):
-    """Predicts each pixel, or each number of a latent, on its own."""
-
-    def __init__(self, width: int, size: int, binary: bool) -> None:
-        super().__init__()
-        self.linear, self.binary = nn.Linear(width, size), binary
-
-    def start_from(self, data: Tensor) -> None:
-        self.linear.weight.zero_()
-        self.linear.bias.copy_(data.mean(0).logit(1e-4) if self.binary else data.mean(0))
-
-    def loss(self, hidden: Tensor, target: Tensor) -> Tensor:
-        return patch_loss(self.linear(hidden), target, self.binary)
-
-    def predict(self, hidden: Tensor, temperature: float) -> Tensor:
-        return self.linear(hidden).sigmoid() if self.binary else self.linear(hidden)
-
-
-class MixtureHead(nn.Module):
-    """p(patch) = sum over k of weight_k(hidden) * product over pixels of Bernoulli(pixel | template_k)."""
-
-    GAIN = 10.0  # templates have to reach logits near ±10, at the learning rate of weights that are near 0.02
-
-    def __init__(self, width: int, size: int, templates: int) -> None:
-        super().__init__()
-        self.linear, self.templates = nn.Linear(width, templates), nn.Parameter(torch.zeros(templates, size))
-
-    def start_from(self, data: Tensor) -> None:
-        """From distinct patches. From noise, one template wins every patch and the others never learn."""
-        _, first = np.unique(np.packbits(data.numpy() > 0.5, axis=1), axis=0, return_index=True)
-        self.templates.copy_(data[np.resize(np.sort(first), len(self.templates))] - 0.5)
-
-    def loss(self, hidden: Tensor, target: Tensor) -> Tensor:
-        """The exact negative log-likelihood, per pixel."""
-        log_weights, logits = self.linear(hidden).to(target.dtype).log_softmax(dim=-1), self.GAIN * self.templates
-        with torch.autocast(target.device.type, enabled=False):  # two large sums that nearly cancel
-            log_fits = target @ logits.T - F.softplus(logits).sum(dim=1)  # (B, T, K)
-        # Shares below e^-60 change no sum, but as denormal numbers they would slow a CPU's backward pass many times.
-        joint = log_weights + log_fits
-        joint = joint.maximum(joint.detach().amax(dim=-1, keepdim=True) - 60)
-        return -joint.logsumexp(dim=-1) / target.shape[-1]
-
-    def predict(self, hidden: Tensor, temperature: float) -> Tensor:
-        scores = self.linear(hidden)
-        gumbel = -torch.empty_like(scores).exponential_().log()
-        return (self.GAIN * self.templates[(scores + temperature * gumbel).argmax(dim=-1)]).sigmoid()
-
-
-class Coder(nn.Module):
-    """An autoencoder of single patches. Its latents are normalised to mean 0 and variance 1."""
-
-    def __init__(self, pixels: int, latent: int, binary: bool) -> None:
-        super().__init__()
-        normalise = nn.LayerNorm(latent, elementwise_affine=False)
-        self.encoder = nn.Sequential(nn.Linear(pixels, 512), nn.GELU(), nn.Linear(512, latent), normalise)
-        self.decoder = nn.Sequential(nn.Linear(latent, 512), nn.GELU(), nn.Linear(512, pixels))
-        self.binary = binary
-
-    def forward(self, patches: Tensor) -> Tensor:
-        """The loss of each patch (B, T)."""
-        return patch_loss(self.decoder(self.encoder(patches)), patches, self.binary)
-
-    def decode(self, latents: Tensor) -> Tensor:
-        return self.decoder(latents).sigmoid() if self.binary else self.decoder(latents)
-
-    def predict(self, patches: Tensor) -> Tensor:
-        return self.decode(self.encoder(patches)).clamp(0, 1)
-
-
-class LatentGPT2(nn.Module):
-    def __init__(
-        self, backbone: Any, head: PlainHead | MixtureHead, size: int, coder: Coder | None, cfg: Config
-    ) -> None:
-        super().__init__()
-        self.backbone, self.head, self.coder = backbone, head, coder
-        self.embed = PatchEmbedding(size, backbone.config.n_embd)
-        self.binary, self.half_coder = cfg.binary, cfg.half_coder
-
-    def encode(self, patches: Tensor) -> Tensor:
-        """What the GPT-2 takes in and predicts (B, T, Z)."""
-        if self.coder is None:
-            return patches
-        half = torch.float16 if patches.is_cuda else torch.bfloat16
-        with torch.autocast(patches.device.type, half, enabled=self.half_coder):
-            return self.coder.encoder(patches).to(patches.dtype)
-
-    def states(self, inputs: Tensor, cache: Any = None) -> Tensor:
-        embedded = self.embed(inputs)
-        # The cache goes in by position, since its name differs between transformers releases.
-        return self.backbone(None, cache, inputs_embeds=embedded, use_cache=cache is not None).last_hidden_state
-
-    def forward(self, patches: Tensor) -> Tensor:
-        """The loss of each patch but the first, given those before it (B, T - 1)."""
-        inputs = self.encode(patches)
-        return self.head.loss(self.states(inputs[:, :-1]), inputs[:, 1:])
-
-    def predict(self, patches: Tensor, temperature: float = 0.0, cache: Any = None) -> Tensor:
-        """The patch that follows each of `patches`, from 0 to 1."""
-        output = self.head.predict(self.states(self.encode(patches), cache), temperature)
-        return (self.coder.decode(output) if self.coder else output).clamp(0, 1)
-
-    def generate(self, prompt: Tensor, count: int, temperature: float) -> Tensor:
-        """`count` patches that continue `prompt` (B, T, P). Each is fed back with the values of a training patch."""
-        cache, patches = DynamicCache(), [prompt]
-        for _ in range(count):
-            patch = self.predict(patches[-1], temperature, cache)[:, -1:]
-            patches.append(patch.round() if self.binary else patch)
-        return torch.cat(patches[1:], dim=1)
+def batch_backward(wrapped: Any, batches: list[Batch], count: int, cfg: Config, world: World, scaler: Any) -> Tensor:
+    """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of that loss."""
+    wrapped.zero_grad(set_to_none=False)
+    part = torch.zeros((), device=world.device)
+    for batch in batches:
+        strips, is_text = common.to_device(batch.strips, world.device), common.to_device(batch.is_text, world.device)
+        with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last pass
+            with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
+                losses = wrapped(strips / 255)  # (B, T - first_target)
+            loss = (losses * is_text[:, cfg.first_target :] * batch.weights[:, None]).sum() / count
+            scaler.scale(loss).backward()
+        part += loss.detach()
+    return part
 
 
 # ---------------------------------------------------------------- Data
@@ -376,27 +405,20 @@ def pack(texts: Iterable[str], renderer: Renderer, length: int, counts: Counter[
         yield record()
 
 
-class Strips:
+class Strips(common.Cache):
     """A corpus as strips of --max_seq_length patches, drawn when they are asked for."""
 
     def __init__(self, paths: list[str], flag_name: str, renderer: Renderer, cfg: Config) -> None:
         self.renderer, self.length = renderer, cfg.max_seq_length
         files, counts = common.data_files(paths, flag_name), Counter[str]()
         settings = [getattr(cfg, name) for name in DRAWING]
-        key = (
-            "strips and words",
-            renderer.font_bytes,
-            renderer.pinned,
-            settings,
-            self.length,
-            Image.__version__,
-            features.check("raqm"),
-        )
+        pillow = Image.__version__, features.check("raqm")
+        key = ("strips and words", renderer.font_bytes, renderer.pinned, settings, self.length, *pillow)
         records = pack(corpus_text(files, cfg.encoding), renderer, self.length, counts)
-        self.cache = common.Cache(cfg, files, key, np.uint8, records, counts)
+        super().__init__(cfg, files, key, np.uint8, records, counts)
         require(len(self), f"{flag_name}: {files[0]} holds no text")
-        characters = {c: count for c, count in self.cache.counts.most_common() if len(c) == 1}
-        self.words = {word[1:] for word in self.cache.counts if len(word) > 1}
+        characters = {c: count for c, count in self.counts.most_common() if len(c) == 1}
+        self.words = {word[1:] for word in self.counts if len(word) > 1}
         self.characters, missing = sum(characters.values()), renderer.missing(characters)
         self.alphabet = "".join(c for c in characters if c not in missing and c != "\n")
         if missing:
@@ -409,33 +431,37 @@ class Strips:
         can_shape = cfg.monospace or features.check("raqm") or shaped <= cfg.max_missing_share
         require(can_shape, f"{flag_name}: this script needs shaping, and Pillow has no Raqm; install libfribidi")
 
-    def __len__(self) -> int:
-        return len(self.cache)
-
     def count(self, index: int) -> int:
         """The patches of a strip. Only the corpus's last is short."""
-        return int(np.frombuffer(self.cache[index][:8].tobytes(), np.int32)[1])
+        return int(np.frombuffer(self[index][:8].tobytes(), np.int32)[1])
 
     def draw(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """uint8 patches (B, T, P), and which of them are text and not padding (B, T)."""
         strips = np.zeros((len(indices), self.length, self.renderer.patch_pixels), np.uint8)
-        for strip, record in zip(strips, (self.cache[index].tobytes() for index in indices), strict=True):
+        for strip, record in zip(strips, (self[index].tobytes() for index in indices), strict=True):
             patches = self.renderer.patches(record[8:].decode(), int(np.frombuffer(record, np.int32, 1)[0]))
             strip[: len(patches)] = patches[: self.length]
         return strips, np.arange(self.length) < np.array([[self.count(index)] for index in indices])
 
     def sample(self) -> Tensor:
         """About 20,000 patches (N, P), from all over the corpus."""
-        strips, real = self.draw(np.random.default_rng(0).permutation(len(self))[: 1 + 20_000 // self.length].tolist())
-        return torch.from_numpy(strips[real]) / 255
+        strips, is_text = self.draw(
+            np.random.default_rng(0).permutation(len(self))[: 1 + 20_000 // self.length].tolist()
+        )
+        return torch.from_numpy(strips[is_text]) / 255
+
+
+def training_batches(train: Strips, step: int, cfg: Config, world: World) -> tuple[list[Batch], int]:
+    """This rank's micro-batches, and the number of targets in the global batch."""
+    indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
+    shares = common.micro_batches(indices, cfg.micro_batch_size, world)
+    count = sum(train.count(index) - cfg.first_target for index in indices)
+    return [Batch(*train.draw(share), weights) for share, weights in shares], count
 
 
 def ahead(function: Callable[[int], Any], steps: range, workers: int) -> Iterator[Any]:
     """map(function, steps), kept `workers` steps ahead. Threads will do: drawing is mostly copying."""
-    if not workers:
-        yield from map(function, steps)
-        return
-    with ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(workers or 1) as pool:
         pending = deque(pool.submit(function, step) for step in steps[:workers])
         for index in range(len(steps)):
             pending.extend(pool.submit(function, step) for step in steps[index + workers : index + workers + 1])
@@ -444,101 +470,29 @@ def ahead(function: Callable[[int], Any], steps: range, workers: int) -> Iterato
 
 # ---------------------------------------------------------------- Saved models
 
-DRAWING = ("font_size", "dpi", "pixels_per_patch", "patch_width", "binary", "monospace")
 
+class Saved(NamedTuple):
+    """What `export` puts beside a backbone. With no arguments, the lack of all that."""
 
-def find_font(cfg: Config) -> bytes:
-    if not cfg.font_file:
-        return ImageFont.load_default(10).font_bytes  # type: ignore[union-attr]
-    inside = Path(cfg.render_path, cfg.font_file)
-    try:
-        return Path(str(ImageFont.truetype(inside if inside.is_file() else cfg.font_file).path)).read_bytes()
-    except OSError:
-        common.fail(
-            f"--font_file {cfg.font_file} is not a font in --render_path, at that path or among those installed"
-        )
+    stage: int | None = None
+    strip: int = 0  # its --max_seq_length
+    alphabet: str = ""
+    flags: dict[str, Any] = {}
+    weights: dict[str, Tensor] = {}  # all but the backbone's
+    glyphs: dict[str, Tensor] = {}
+    font: bytes = b""
 
-
-def read_saved(folder: str) -> dict[str, Any]:
-    """What `export` put beside the backbone; empty for any other folder or name."""
-    if not Path(folder, "pixels.json").exists():
-        return {}
-    try:
-        saved = json.loads(Path(folder, "pixels.json").read_text())
-        require(saved["format"] <= common.FORMAT, f"{folder} was written by a newer release; upgrade to load it")
-        return (
-            saved
-            | torch.load(Path(folder, "pixels.pt"), weights_only=True)
-            | {"font": Path(folder, "font.ttf").read_bytes()}
-        )
-    except Exception as error:  # a damaged file fails in many ways
-        common.fail(f"{folder} is damaged or incomplete ({error}); copy all of it again")
-
-
-def build_renderer(cfg: Config, saved: dict[str, Any]) -> Renderer:
-    """A saved model or coder decides how text is drawn. Flags may repeat its settings, but not contradict them."""
-    for name, value in saved.get("flags", {}).items():
-        given = getattr(cfg, name)
-        require(name not in cfg.given or given == value, f"--{name} is {given}, but the saved model has {value}")
-        setattr(cfg, name, value)
-    font = saved["font"] if saved and not cfg.font_file else find_font(cfg)
-    require(font == saved.get("font", font), "--font_file is not the saved model's font; leave the flag out")
-    cfg.patch_width = cfg.patch_width or cfg.pixels_per_patch
-    size = cfg.font_size * cfg.dpi / 72
-    fits = 4 <= size <= 1.1 * cfg.pixels_per_patch
-    require(fits, f"--font_size and --dpi give {size:.3g} pixels; that must be from 4 to about --pixels_per_patch")
-    renderer = Renderer(font, size, cfg.pixels_per_patch, cfg.patch_width, cfg.binary, cfg.monospace)
-    renderer.pinned = {c: glyph.numpy().tobytes() for c, glyph in saved.get("glyphs", {}).items()}
-    return renderer
-
-
-def has_coder(saved: dict[str, Any]) -> bool:
-    return any(name.startswith("coder.") for name in saved.get("weights", {}))
-
-
-def backbone_config(cfg: Config, saved: dict[str, Any]) -> Any:
-    mixable = cfg.binary and not has_coder(saved)
-    require(cfg.head == "plain" or mixable, "--head mixture needs --binary, and no --coder_path")
-    config = common.load_config(cfg)
-    require(config.model_type == "gpt2", f"--backbone_path must be a GPT-2, not a {config.model_type}")
-    require(cfg.max_seq_length <= config.n_positions, f"--max_seq_length must be at most {config.n_positions}")
-    if cfg.from_scratch:  # there are no tokens, so the table is only there for the folder to load
-        config.vocab_size, config.bos_token_id, config.eos_token_id = 1, 0, 0
-    return config
-
-
-def build_model(cfg: Config, config: Any, size: int, saved: dict[str, Any], sample: Tensor | None) -> Any:
-    """For patches of `size` pixels. Weights that `saved` holds are loaded, and a new head starts from `sample`."""
-    torch.manual_seed(cfg.seed)
-    if cfg.stage == 0:
-        return Coder(size, cfg.latent_dim, cfg.binary)
-    weights, coder = saved.get("weights", {}), None
-    if has_coder(saved):
-        coder, size = Coder(size, cfg.latent_dim, cfg.binary).requires_grad_(False), cfg.latent_dim
-    backbone = common.load_model(cfg, AutoModel, config).requires_grad_(cfg.stage == 2)
-    backbone.wte.requires_grad_(False)
-    width = config.n_embd
-    head = (
-        MixtureHead(width, size, cfg.templates)
-        if cfg.head == "mixture"
-        else PlainHead(width, size, cfg.binary and not coder)
-    )
-    model = LatentGPT2(backbone, head, size, coder, cfg)
-    model.load_state_dict(weights, strict=False)
-    if "embed.centre" not in weights and sample is not None:
-        with torch.no_grad():
-            head.start_from(model.encode(sample))
-            if cfg.from_scratch:  # a pretrained GPT-2's activations are large, and it learns faster from loud patches
-                model.embed.start_from(model.encode(sample), backbone.wpe.weight.std())
-    return model
+    @property
+    def has_coder(self) -> bool:
+        return any(name.startswith("coder.") for name in self.weights)
 
 
 @common.on_rank_zero
 def export(model: Coder | LatentGPT2, renderer: Renderer, alphabet: str, cfg: Config, name: str) -> None:
     """The backbone as a Hugging Face folder, and beside it all else that writing needs."""
-    settings = [*DRAWING, "latent_dim"] + ["head", "templates"] * (cfg.stage > 0)
+    settings = [*DRAWING, "latent_dim"] + ([] if cfg.trains_coder else ["head", "templates"])
     about = {"format": common.FORMAT, "stage": cfg.stage, "strip": cfg.max_seq_length, "alphabet": alphabet}
-    weights = model.state_dict(prefix="coder." if cfg.stage == 0 else "")
+    weights = model.state_dict(prefix="coder." if cfg.trains_coder else "")
     tensors = {
         "weights": {key: weight.cpu() for key, weight in weights.items() if not key.startswith("backbone.")},
         "glyphs": {c: torch.frombuffer(bytearray(renderer.glyph(c)), dtype=torch.uint8) for c in alphabet},
@@ -549,6 +503,90 @@ def export(model: Coder | LatentGPT2, renderer: Renderer, alphabet: str, cfg: Co
         torch.save(tensors, folder / "pixels.pt")
         (folder / "pixels.json").write_text(json.dumps(about | {"flags": {key: getattr(cfg, key) for key in settings}}))
         (folder / "font.ttf").write_bytes(renderer.font_bytes)
+
+
+def read_saved(folder: str) -> Saved:
+    if not Path(folder, "pixels.json").exists():
+        return Saved()
+    with common.or_fail(Exception, f"{folder} is damaged or incomplete", "copy all of it again"):
+        about = json.loads(Path(folder, "pixels.json").read_text())
+        require(about.pop("format") <= common.FORMAT, f"{folder} was written by a newer release; upgrade to load it")
+        tensors = torch.load(Path(folder, "pixels.pt"), weights_only=True)
+        return Saved(**about, **tensors, font=Path(folder, "font.ttf").read_bytes())
+
+
+def adopt_earlier_stage(cfg: Config) -> Saved:
+    """The saved model or coder that this run builds on. Its flags go into `cfg`, which may not contradict them."""
+    if cfg.trains_coder:
+        return Saved()
+    saved = Saved() if cfg.from_scratch else read_saved(cfg.model_name_or_path)
+    require(saved.stage != 0, f"--backbone_path {cfg.model_name_or_path} is a coder; give it as --coder_path")
+    if cfg.coder_path:
+        coder = read_saved(cfg.coder_path)
+        require(coder.stage == 0, f"--coder_path {cfg.coder_path} is not a stage 0 folder, such as RUN/final")
+        saved = saved if saved.stage else coder
+        same = all(weight.equal(saved.weights.get(name, weight[:0])) for name, weight in coder.weights.items())
+        require(same, "--coder_path is not the coder that --backbone_path was trained with; leave the flag out")
+    for name, value in saved.flags.items():
+        given = getattr(cfg, name)
+        require(name not in cfg.given or given == value, f"--{name} is {given}, but the saved model has {value}")
+        setattr(cfg, name, value)
+    if saved.stage and "max_seq_length" not in cfg.given:
+        cfg.max_seq_length = saved.strip
+    return saved
+
+
+def find_font(cfg: Config) -> bytes:
+    if not cfg.font_file:
+        return ImageFont.load_default(10).font_bytes  # type: ignore[union-attr]
+    inside = Path(cfg.render_path, cfg.font_file)
+    with common.or_fail(OSError, f"--font_file {cfg.font_file}", "name a font in --render_path, by path, or installed"):
+        return Path(str(ImageFont.truetype(inside if inside.is_file() else cfg.font_file).path)).read_bytes()
+
+
+def build_renderer(cfg: Config, saved: Saved) -> Renderer:
+    font = saved.font if saved.font and not cfg.font_file else find_font(cfg)
+    require(saved.font in (b"", font), "--font_file is not the saved model's font; leave the flag out")
+    cfg.patch_width = cfg.patch_width or cfg.pixels_per_patch
+    size = cfg.font_size * cfg.dpi / 72
+    fits = 4 <= size <= 1.1 * cfg.pixels_per_patch
+    require(fits, f"--font_size and --dpi give {size:.3g} pixels; that must be from 4 to about --pixels_per_patch")
+    renderer = Renderer(font, size, cfg.pixels_per_patch, cfg.patch_width, cfg.binary, cfg.monospace)
+    renderer.pinned = {c: glyph.numpy().tobytes() for c, glyph in saved.glyphs.items()}
+    return renderer
+
+
+def backbone_config(cfg: Config, saved: Saved) -> Any:
+    mixable = cfg.binary and not saved.has_coder
+    require(cfg.head == "plain" or mixable, "--head mixture needs --binary, and no --coder_path")
+    config = common.load_config(cfg)
+    require(config.model_type == "gpt2", f"--backbone_path must be a GPT-2, not a {config.model_type}")
+    require(cfg.max_seq_length <= config.n_positions, f"--max_seq_length must be at most {config.n_positions}")
+    if cfg.from_scratch:  # there are no tokens, so the table is only there for the folder to load
+        config.vocab_size, config.bos_token_id, config.eos_token_id = 1, 0, 0
+    return config
+
+
+def build_model(cfg: Config, config: Any, size: int, saved: Saved, sample: Tensor | None) -> Any:
+    """For patches of `size` pixels. Weights that `saved` holds are loaded, and a new head starts from `sample`."""
+    torch.manual_seed(cfg.seed)
+    if cfg.trains_coder:
+        return Coder(size, cfg.latent_dim, cfg.binary)
+    coder, width = None, config.n_embd
+    if saved.has_coder:
+        coder, size = Coder(size, cfg.latent_dim, cfg.binary, cfg.half_coder).requires_grad_(False), cfg.latent_dim
+    backbone = common.load_model(cfg, AutoModel, config).requires_grad_(cfg.stage == 2)
+    backbone.wte.requires_grad_(False)
+    bits = cfg.binary and not coder  # whether the head predicts them
+    head = MixtureHead(width, size, cfg.templates) if cfg.head == "mixture" else PlainHead(width, size, bits)
+    model = LatentGPT2(backbone, head, coder, size, cfg.binary)
+    model.load_state_dict(saved.weights, strict=False)
+    if not saved.stage and sample is not None:
+        with torch.no_grad():
+            head.start_from(model.encode(sample))
+            if cfg.from_scratch:  # a pretrained GPT-2's activations are large, and it learns faster from loud patches
+                model.embed.start_from(model.encode(sample), backbone.wpe.weight.std())
+    return model
 
 
 # ---------------------------------------------------------------- Evaluation and writing
@@ -582,22 +620,22 @@ def writing_scores(texts: list[str], words: set[str]) -> dict[str, float]:
 
 def validation_scores(model: Any, valid: Strips, sample: Tensor, cfg: Config, world: World) -> dict[str, float]:
     """The loss, beside those of always predicting a blank patch and always predicting the mean patch."""
-    encode = model.encode if cfg.stage else lambda patches: patches
+    encode = nn.Identity() if cfg.trains_coder else model.encode
     binary = cfg.binary and not getattr(model, "coder", None)
     guesses = [encode(torch.zeros_like(sample[:1])), encode(sample).mean(0)]
     if binary:  # certainty of a blank has no finite loss, so this guess is the overall share of ink
         guesses = [sample.mean().logit(1e-4), guesses[1].logit(1e-4)]
-    first, totals = min(cfg.stage, 1), torch.zeros(4, dtype=torch.float64, device=world.device)
+    first, totals = cfg.first_target, torch.zeros(4, dtype=torch.float64, device=world.device)
     for indices in common.batched(range(world.rank, len(valid), world.size), cfg.micro_batch_size):
-        strips, real = (common.to_device(array, world.device) for array in valid.draw(indices))
+        strips, is_text = (common.to_device(array, world.device) for array in valid.draw(indices))
         with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
             losses = [model(strips / 255)]
         target = encode(strips / 255)[:, first:]
         losses += [patch_loss(guess.expand_as(target), target, binary) for guess in guesses]
-        totals += (torch.stack([*losses, torch.ones_like(losses[0])]) * real[:, first:]).sum(dim=(1, 2))
+        totals += (torch.stack([*losses, torch.ones_like(losses[0])]) * is_text[:, first:]).sum(dim=(1, 2))
     dist.all_reduce(totals)
     scores = dict(zip(("valid_loss", "blank_loss", "mean_patch_loss"), (totals[:3] / totals[3]).tolist(), strict=True))
-    if cfg.stage and cfg.head == "mixture":
+    if cfg.head == "mixture" and not cfg.trains_coder:
         pixels = (totals[3].item() + len(valid)) * valid.renderer.patch_pixels
         scores["bits_per_char"] = scores["valid_loss"] * pixels / valid.characters / math.log(2)
     return scores
@@ -606,7 +644,7 @@ def validation_scores(model: Any, valid: Strips, sample: Tensor, cfg: Config, wo
 def reconstructions(
     coder: Coder, patches: Tensor, reader: Reader | None, cfg: Config
 ) -> tuple[dict[str, Any], Sections]:
-    rebuilt, scores = coder.predict(patches), {}
+    rebuilt, scores = coder.decode(coder.encoder(patches)).clamp(0, 1), {}
     if reader:
         pairs = zip(reader.read(patches.cpu().numpy()), reader.read(rebuilt.cpu().numpy()), strict=True)
         scores["read_back"] = float(np.mean([truth == read for truth, read in pairs if truth != UNREADABLE]))
@@ -629,39 +667,34 @@ def continuations(
 
 
 @torch.no_grad()
-def evaluate(
-    model: Any, train: Strips, valid: Strips, step: int, cfg: Config, world: World
-) -> tuple[dict[str, Any], np.ndarray]:
+def evaluate(model: Any, train: Strips, valid: Strips, step: int, cfg: Config, world: World) -> dict[str, Any]:
     """Scores, and a picture that is also saved in pictures/."""
     model.eval()
     scores = validation_scores(model, valid, train.sample().to(world.device), cfg, world)
     reader = Reader(train.renderer, train.alphabet + valid.alphabet) if cfg.monospace else None
-    drawn, real = valid.draw(range(0, len(valid), math.ceil(len(valid) / 32)))
+    drawn, is_text = valid.draw(range(0, len(valid), math.ceil(len(valid) / 32)))
     strips = torch.from_numpy(drawn).to(world.device) / 255
     torch.manual_seed(cfg.seed)
     with torch.compiler.set_stance("force_eager"):  # these shapes are not worth compiling for
-        if cfg.stage:
-            more, sections = continuations(model, strips, reader, train.words, cfg)
+        if cfg.trains_coder:
+            more, sections = reconstructions(model, strips[is_text], reader, cfg)
         else:
-            more, sections = reconstructions(model, strips[real], reader, cfg)
+            more, sections = continuations(model, strips, reader, train.words, cfg)
     model.train()
     image = picture(sections, cfg.pixels_per_patch)
     common.on_rank_zero(save_picture)(image, Path(cfg.output_dir, "pictures", f"step_{step:06d}.png"))
-    return scores | more, np.asarray(image)
+    return scores | more | {"picture": np.asarray(image)}
 
 
 def save_picture(image: Image.Image, path: Path) -> None:
-    try:
+    with common.or_fail(OSError, f"could not write {path}", "free some space there, or change --output_dir"):
         path.parent.mkdir(parents=True, exist_ok=True)
         image.save(path)
-    except OSError as error:
-        common.fail(f"could not write {path}: {error.strerror}; free some space there, or change --output_dir")
 
 
 @torch.no_grad()
-def write(cfg: Config, renderer: Renderer, saved: dict[str, Any]) -> None:
-    """Continue --prompt."""
-    require(saved.get("stage"), "--prompt needs --backbone_path to be a folder of stage 1 or 2, such as RUN/final")
+def continue_prompt(cfg: Config, renderer: Renderer, saved: Saved) -> None:
+    require(saved.stage, "--prompt needs --backbone_path to be a folder of stage 1 or 2, such as RUN/final")
     text = clean((cfg.prompt or "") + "x")[:-1]  # a space at the end is part of the prompt
     missing = renderer.missing(set(text))
     require(not missing, f"--prompt: the model's font lacks {sorted(missing)}; write it without them")
@@ -669,7 +702,7 @@ def write(cfg: Config, renderer: Renderer, saved: dict[str, Any]) -> None:
     pixels = renderer.draw(text) or b"\xff" * renderer.patch_pixels
     pixels = bytes(-len(pixels) % renderer.patch_pixels) + pixels
     prompt = torch.frombuffer(bytearray(pixels), dtype=torch.uint8).view(-1, renderer.patch_pixels) / 255
-    cfg.stage, cfg.max_seq_length = saved["stage"], saved["strip"]
+    cfg.max_seq_length = saved.strip
     room = cfg.max_seq_length - len(prompt)
     require(room > 0, f"--prompt takes {len(prompt):,} patches, and the model knows {cfg.max_seq_length}; shorten it")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -678,97 +711,68 @@ def write(cfg: Config, renderer: Renderer, saved: dict[str, Any]) -> None:
     path = Path(cfg.output_dir, "continuation.png")
     save_picture(picture([("prompt and continuation", torch.cat([prompt, written]))], cfg.pixels_per_patch), path)
     if cfg.monospace:
-        common.say(text + Reader(renderer, saved["alphabet"]).read(written.numpy()))
+        common.say(text + Reader(renderer, saved.alphabet).read(written.numpy()))
     common.say(f"the picture is in {path}")
 
 
 # ---------------------------------------------------------------- Training
 
 
-def earlier_stage(cfg: Config) -> dict[str, Any]:
-    """The saved model or coder that this run builds on, if any."""
-    model = read_saved(cfg.model_name_or_path) if cfg.stage and not cfg.from_scratch else {}
-    coder = read_saved(cfg.coder_path) if cfg.stage and cfg.coder_path else {}
-    require(model.get("stage") != 0, f"--backbone_path {cfg.model_name_or_path} is a coder; give it as --coder_path")
-    if cfg.stage and cfg.coder_path:
-        require(coder.get("stage") == 0, f"--coder_path {cfg.coder_path} is not a stage 0 folder, such as RUN/final")
-        same = not model or all(w.equal(model["weights"].get(key, w[:0])) for key, w in coder["weights"].items())
-        require(same, "--coder_path is not the coder that --backbone_path was trained with; leave the flag out")
-    return model or coder
-
-
 def main() -> None:
+    # The data, before the ranks meet.
     cfg = common.parse_flags(Config, __doc__)
-    saved = earlier_stage(cfg)
+    saved = adopt_earlier_stage(cfg)
     renderer = build_renderer(cfg, saved)
     if cfg.prompt is not None:
-        return write(cfg, renderer, saved)
-    if saved.get("stage") and "max_seq_length" not in cfg.given:
-        cfg.max_seq_length = saved["strip"]
-    config = backbone_config(cfg, saved) if cfg.stage else None
+        return continue_prompt(cfg, renderer, saved)
+    config = None if cfg.trains_coder else backbone_config(cfg, saved)
     common.use_sample(cfg, "prose", common.sample_prose())
     train = Strips(cfg.train_data, "--train_data", renderer, cfg)
     valid = Strips(cfg.valid_data, "--valid_data", renderer, cfg) if cfg.valid_data else None
 
-    world = common.join_ranks(cfg)
-    stop = common.StopFlag()
-    fixed = {name: getattr(cfg, name) for name in ("stage", "head", "coder_path", "max_seq_length", *DRAWING)}
-    fixed |= {"font_file": hashlib.sha256(renderer.font_bytes).hexdigest()[:16], "train_data": train.cache.digest}
-    checkpoints = common.Checkpoints(cfg, world, global_batch_size=cfg.global_batch_size, **fixed)
-    steps = cfg.max_steps
+    # The run.
+    world, stop = common.join_ranks(cfg, tf32=cfg.head != "mixture"), common.StopFlag()  # TF32 would blur a likelihood
+    fixed = " ".join(["stage head templates latent_dim coder_path max_seq_length", *DRAWING])
+    digests = {"font_file": hashlib.sha256(renderer.font_bytes).hexdigest()[:16], "train_data": train.digest}
+    checkpoints = common.Checkpoints(cfg, world, fixed, judge=valid and valid.digest, **digests)
+    start, steps = checkpoints.step, cfg.max_steps
     idle = {
-        "half_coder": not has_coder(saved),
-        "latent_dim": cfg.stage > 0,
+        "half_coder": not saved.has_coder,
+        "latent_dim": not cfg.trains_coder,
         "templates temperature": cfg.head != "mixture",
         "render_path": not cfg.font_file,
         "new_patches temperature": not valid,
-        "model_name_or_path from_scratch config_overrides coder_path": cfg.stage == 0,
-        "head dropout gradient_checkpointing": cfg.stage == 0,
+        "model_name_or_path from_scratch config_overrides coder_path": cfg.trains_coder,
+        "head dropout gradient_checkpointing": cfg.trains_coder,
     }
     common.announce(cfg, world, steps, len(train), f"strips of {cfg.max_seq_length} patches", idle)
-    log = common.Log(cfg, world, checkpoints.step, steps, name=cfg.exp_type)
 
+    # The model.
     if config:
-        config._attn_implementation = common.pick_attention(world, cfg.max_seq_length)
-    network = build_model(cfg, config, renderer.patch_pixels, saved, train.sample()).to(world.device)
+        common.pick_attention(config, world, cfg.max_seq_length)
+    model = build_model(cfg, config, renderer.patch_pixels, saved, train.sample()).to(world.device)
     if cfg.compile:
-        common.compile_blocks(network)
-    model = common.replicate(network, world)
-    parameters = [p for p in network.parameters() if p.requires_grad]
+        common.compile_blocks(model)
+    wrapped = common.replicate(model, world)
+    parameters = [p for p in model.parameters() if p.requires_grad]
     groups = common.decay_groups(parameters, cfg.weight_decay)
     # The loss is a mean over hundreds of pixels, so gradients are small, and the usual epsilon would damp many.
     optimizer = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=1e-12, fused=True)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    checkpoints.attach(network, [optimizer], scaler)
-    recent = checkpoints.progress.setdefault("recent_losses", [])  # since the last look at best/
-    first = min(cfg.stage, 1)  # a strip's first patch cannot be predicted, but it can be reconstructed
+    checkpoints.attach(model, [optimizer], scaler)
 
-    def draw_step(step: int) -> tuple[int, list[Any]]:
-        indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
-        shares = common.micro_batches(indices, cfg.micro_batch_size, world)
-        return sum(train.count(index) - first for index in indices), [(train.draw(share), w) for share, w in shares]
-
-    if valid and checkpoints.step == 0:
-        log.evaluation(0, *evaluate(network, train, valid, 0, cfg, world))
-    remaining = range(checkpoints.step + 1, steps + 1)
-    for step, (targets, batches) in zip(remaining, ahead(draw_step, remaining, cfg.mp_workers), strict=True):
+    # The loop.
+    log = common.Log(cfg, world, start, steps, name=cfg.exp_type)
+    recent = checkpoints.progress.setdefault("recent_losses", [])  # without validation, these judge best/
+    drawn = ahead(partial(training_batches, train, cfg=cfg, world=world), range(start + 1, steps + 1), cfg.mp_workers)
+    if valid and (start == 0 or steps == 0):
+        log.evaluation(start, evaluate(model, train, valid, start, cfg, world))
+    for step, (batches, count) in enumerate(drawn, start + 1):
         common.seed_step(cfg.seed, step, world.rank)
-        model.zero_grad(set_to_none=False)
-        total = torch.zeros((), device=world.device)
-        for number, (drawn, weights) in enumerate(batches, 1):
-            strips, real = (common.to_device(array, world.device) for array in drawn)
-            with model.no_sync() if number < len(batches) else nullcontext():
-                with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
-                    losses = model(strips / 255)  # (B, T - first)
-                part = (losses * real[:, first:] * weights[:, None]).sum() / targets
-                scaler.scale(part).backward()
-            total += part.detach()
-        scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)
+        part = batch_backward(wrapped, batches, count, cfg, world, scaler)
 
-        totals = torch.stack([total, norm / world.size, total.new_full((), stop.raised and step < steps)])
-        dist.all_reduce(totals)
-        loss, grad_norm, stopping = totals.tolist()
+        scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf).item()
         common.require_finite(step, grad_norm, scaler)
         lr = common.learning_rate(step, steps, cfg.warmup, cfg.lr, cfg.lr / 10)
         for group in optimizer.param_groups:
@@ -776,22 +780,26 @@ def main() -> None:
         scaler.step(optimizer)
         scaler.update()
 
+        totals = torch.stack([part, part.new_full((), stop.raised and step < steps)])
+        dist.all_reduce(totals)  # the global batch's loss, and whether any rank got a signal
+        loss, stopping = totals.tolist()
         log.train(step, loss=loss, grad_norm=grad_norm, lr=lr)
-        recent += [loss] if cfg.best_save_freq else []
-        look = cfg.best_save_freq and common.due(step, cfg.best_save_freq, steps)
-        score = float(np.mean(recent)) if look else math.inf
-        if valid and (look or common.due(step, cfg.eval_steps, steps)):
-            log.evaluation(step, *evaluate(network, train, valid, step, cfg, world))
-            score = log.scores["valid_loss"]
-        if look:
-            recent.clear()
-        if checkpoints.improved(score):
-            export(network, renderer, train.alphabet, cfg, "best")
+        best_is_due = cfg.best_save_freq and common.due(step, cfg.best_save_freq, steps)
+        if valid and (best_is_due or common.due(step, cfg.eval_steps, steps)):
+            log.evaluation(step, scores := evaluate(model, train, valid, step, cfg, world))
+            if checkpoints.improved(scores["valid_loss"]):
+                export(model, renderer, train.alphabet, cfg, "best")
+        elif cfg.best_save_freq and not valid:
+            recent.append(loss)
+            if best_is_due:
+                if checkpoints.improved(float(np.mean(recent))):
+                    export(model, renderer, train.alphabet, cfg, "best")
+                recent.clear()
         if stopping or common.due(step, cfg.save_steps, steps):
             checkpoints.save(step, stopping > 0)
         if stopping:
             return log.close(finished=False)
-    export(network, renderer, train.alphabet, cfg, "final")
+    export(model, renderer, train.alphabet, cfg, "final")
     log.close(finished=True)
 
 

@@ -32,7 +32,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import Adafactor, AutoModelForSeq2SeqLM
 
@@ -71,7 +71,7 @@ class Config(common.Flags):
     max_grad_norm: float = flag(1.0, "clip the gradient to this norm; 0 does not clip", "--gradient_clip_val")
 
     max_epochs: float = flag(1.0, "length of the run, where --max_steps is not given")
-    monitor: Literal["avg_train_loss", "valid_loss", "valid_accuracy"] | None = flag(None, "ranks epochs, picks best/")
+    monitor: Literal["avg_train_loss", "valid_loss", "valid_accuracy"] = flag(None, "ranks epochs, picks best/")
     mode: Literal["min", "max"] | None = flag(None, "which way --monitor improves; by default as its name suggests")
     patience: int = flag(0, "stop after this many judged epochs without improvement; 0 never does")
     save_top_k: int = flag(0, "keep the weights of this many best epochs; -1 keeps every epoch's")
@@ -99,6 +99,13 @@ class Config(common.Flags):
         require(self.precision != "fp16", "--precision fp16: T5's activations overflow its range; use bf16 or fp32")
         sharded_adafactor = self.strategy != "ddp" and self.optimizer == "adafactor"
         require(not sharded_adafactor, "--optimizer adafactor needs whole matrices; use adamw, or --strategy ddp")
+
+        validates = self.valid_data or not self.train_data  # the built-in sample has a validation split
+        self.monitor = self.monitor or ("valid_loss" if validates else "avg_train_loss")
+        self.mode = self.mode or ("max" if self.monitor == "valid_accuracy" else "min")
+        require(validates or self.monitor == "avg_train_loss", f"--monitor {self.monitor} needs --valid_data")
+        if self.monitor != "avg_train_loss" and (self.patience or self.save_top_k > 0):
+            self.check_val_every_n_epoch = self.check_val_every_n_epoch or 1
 
 
 # ---------------------------------------------------------------- The method
@@ -152,7 +159,7 @@ def split_prefix(
     return np.append(tokens[:cut], eos), np.append(tokens[cut:], eos)
 
 
-# ---------------------------------------------------------------- The model and its loss
+# ---------------------------------------------------------------- The loss of a batch
 
 
 class Batch(NamedTuple):
@@ -163,16 +170,17 @@ class Batch(NamedTuple):
 
 
 class Seq2Seq(nn.Module):
-    """T5 up to its output layer. `read` turns (hidden, head, batch) into the result, while a sharded head is whole."""
+    """T5 and its loss as one module, since a sharded output layer is whole only inside `forward`."""
 
     def __init__(self, t5: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self.t5, self.dtype = t5, dtype
 
-    def forward(self, batch: Batch, read: Callable[[Tensor, Tensor, Batch, torch.dtype], Tensor]) -> Tensor:
+    def forward(self, batch: Batch) -> Any:
+        """In training, the summed cross-entropy. In evaluation, that of each target, and its likeliest token."""
         t5, config = self.t5, self.t5.config
         shifted = nn.functional.pad(batch.target[:, :-1], (1, 0), value=config.decoder_start_token_id)
-        with torch.autocast(batch.source.device.type, self.dtype, enabled=self.dtype.itemsize == 2):
+        with torch.autocast(batch.source.device.type, self.dtype, enabled=self.dtype != torch.float32):
             encoded = t5.encoder(input_ids=batch.source, attention_mask=batch.source_mask).last_hidden_state
             hidden = t5.decoder(
                 input_ids=shifted,
@@ -182,7 +190,10 @@ class Seq2Seq(nn.Module):
             ).last_hidden_state  # (B, T, D)
         if shares_head(config):
             hidden = hidden * config.d_model**-0.5
-        return read(hidden.flatten(0, 1), t5.lm_head.weight, batch, self.dtype)
+        rows = hidden.flatten(0, 1), t5.lm_head.weight, batch.target.flatten()
+        if self.training:
+            return common.HeadLoss.apply(*rows, batch.weights.flatten(), self.dtype)
+        return common.head_scores(*rows, self.dtype)
 
 
 def shares_head(config: Any) -> bool:
@@ -190,8 +201,17 @@ def shares_head(config: Any) -> bool:
     return getattr(config, "scale_decoder_outputs", False)
 
 
-def summed_loss(hidden: Tensor, head: Tensor, batch: Batch, dtype: torch.dtype) -> Tensor:
-    return common.HeadLoss.apply(hidden, head, batch.target.flatten(), batch.weights.flatten(), dtype)
+def batch_backward(wrapped: Any, batches: list[Batch], count: int, world: World) -> Tensor:
+    """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of that loss."""
+    wrapped.zero_grad(set_to_none=False)
+    part, sharded = torch.zeros((), device=world.device), isinstance(wrapped, FSDPModule)
+    for batch in batches:
+        # DDP sums over ranks in the last pass. FSDP averages, and in every pass, or each rank would hold all of it.
+        with nullcontext() if batch is batches[-1] or sharded else wrapped.no_sync():
+            loss = wrapped(batch) / count
+            (loss * world.size if sharded else loss).backward()
+        part += loss.detach()
+    return part
 
 
 # ---------------------------------------------------------------- Data
@@ -263,7 +283,7 @@ def pack(files: list[Path], tokenizer: Any, window: int, counts: Counter[str], c
         yield [0, *stream]
 
 
-class Corpus:
+class Corpus(common.Cache):
     """Windows of packed text and supervised rows, as (source, target) pairs."""
 
     def __init__(self, paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> None:
@@ -275,8 +295,8 @@ class Corpus:
             self.sentinels = self.find_sentinels(tokenizer.get_vocab())
         files, counts = common.data_files(paths, flag_name), Counter[str]()
         key = ("spans", common.tokenizer_key(tokenizer), self.window, S, T, cfg.question_marker, cfg.answer_marker)
-        self.cache = common.Cache(cfg, files, key, np.int32, pack(files, tokenizer, self.window, counts, cfg), counts)
-        counts = self.cache.counts
+        super().__init__(cfg, files, key, np.int32, pack(files, tokenizer, self.window, counts, cfg), counts)
+        counts = self.counts  # an earlier run may have done the counting
         require(counts["tokens"], f"{flag_name}: {files[0]} holds no text")
         unknown = counts["unknown"] / counts["tokens"]
         problem = f"{flag_name}: the tokenizer cannot spell this corpus: {unknown:.1%} of its tokens are <unk>"
@@ -302,11 +322,8 @@ class Corpus:
         )
         return found
 
-    def __len__(self) -> int:
-        return len(self.cache)
-
     def pair(self, index: int, seed: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        cfg, row, rng = self.cfg, self.cache[index], np.random.default_rng([*seed, index, 1])
+        cfg, row, rng = self.cfg, self[index], np.random.default_rng([*seed, index, 1])
         source_length, tokens = row[0], row[1:]
         if source_length:
             return tokens[:source_length], tokens[source_length:]
@@ -332,36 +349,39 @@ class Corpus:
         return batches
 
 
-# ---------------------------------------------------------------- Evaluation
+def training_batches(train: Corpus, step: int, cfg: Config, world: World) -> tuple[list[Batch], int]:
+    """This rank's micro-batches, and the number of targets in the global batch. Each epoch draws new masks."""
+    drawn = common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))
+    pairs = [train.pair(index, (cfg.seed, epoch)) for epoch, index in drawn]
+    return train.batches(pairs, cfg.micro_batch_size, world), sum(len(target) for _, target in pairs)
 
 
-def summed_scores(hidden: Tensor, head: Tensor, batch: Batch, dtype: torch.dtype) -> Tensor:
-    """Loss, hits and count of the targets."""
-    scores = common.head_scores(hidden, common.vocabulary_matrix(head, dtype), len(head), batch.target.flatten())
-    return torch.cat([(scores * batch.weights.flatten()).sum(dim=1), batch.weights.sum()[None]])
+# ---------------------------------------------------------------- Evaluation and export
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, valid: Corpus, cfg: Config, world: World) -> dict[str, float]:
+def evaluate(wrapped: nn.Module, valid: Corpus, cfg: Config, world: World) -> dict[str, float]:
     """The masks depend on the example alone, so that all evaluations of all runs compare."""
     totals = torch.zeros(3, dtype=torch.float64, device=world.device)
-    model.eval()
+    wrapped.eval()
     for indices in common.batched(range(len(valid)), 16 * cfg.valid_batch_size * world.size):
         for batch in valid.batches([valid.pair(index, ()) for index in indices], cfg.valid_batch_size, world):
-            totals += model(batch, summed_scores)
-    model.train()
+            losses, likeliest = wrapped(batch)
+            rows = torch.stack([losses, likeliest == batch.target.flatten(), torch.ones_like(losses)])
+            totals += (rows * batch.weights.flatten()).sum(dim=1)
+    wrapped.train()
     dist.all_reduce(totals)
     loss, hits, count = totals.tolist()
     return {"valid_loss": loss / count, "valid_accuracy": hits / count}
 
 
 @torch.no_grad()
-def show_example(model: nn.Module, batch: Batch, tokenizer: Any) -> None:
+def show_example(wrapped: nn.Module, batch: Batch, tokenizer: Any) -> None:
     """The prediction is of each target token from the true ones before it."""
     length = int(batch.weights[0].sum())
-    model.eval()
-    prediction = model(batch, lambda hidden, head, *_: (hidden[:length].to(head) @ head[: len(tokenizer)].T).argmax(-1))
-    model.train()
+    wrapped.eval()
+    prediction = [token for token in wrapped(batch)[1][:length].tolist() if token < len(tokenizer)]
+    wrapped.train()
     source = batch.source[0] if batch.source_mask is None else batch.source[0][batch.source_mask[0]]
     for name, ids in (("source", source), ("target", batch.target[0, :length]), ("prediction", prediction)):
         common.say(f"{name:>10}: {tokenizer.decode(ids)!r}")
@@ -380,12 +400,30 @@ def export(t5: Any, tokenizer: Any, cfg: Config, name: str) -> None:
 
 
 class Epochs:
-    """The scores of finished epochs, lowest best. They live in the checkpoint, and are the same on every rank."""
+    """Judges a run by --monitor: best/, --patience and --save_top_k. Its state is in the checkpoint, on every rank."""
 
-    def __init__(self, cfg: Config, progress: dict[str, Any]) -> None:
-        self.cfg = cfg
-        self.losses: list[float] = progress.setdefault("epoch_losses", [])  # of the steps of the epoch under way
-        self.scores: dict[int, float] = progress.setdefault("epoch_scores", {})
+    def __init__(self, cfg: Config, examples: int, checkpoints: common.Checkpoints) -> None:
+        self.cfg, self.examples, self.checkpoints = cfg, examples, checkpoints
+        self.sign = -1 if cfg.mode == "max" else 1  # lowest is best
+        self.losses: list[float] = checkpoints.progress.setdefault("epoch_losses", [])  # of the epoch under way
+        self.scores: dict[int, float] = checkpoints.progress.setdefault("epoch_scores", {})
+        if checkpoints.new_judge:
+            self.scores.clear()
+
+    def after_step(self, step: int, loss: float) -> dict[str, Any]:
+        """If an epoch ends with this step, its number and its mean loss."""
+        self.losses.append(loss)
+        before, epoch = (steps * self.cfg.global_batch_size // self.examples for steps in (step - 1, step))
+        if epoch == before:
+            return {}
+        scores = {"epoch": epoch, "avg_train_loss": float(np.mean(self.losses))}
+        self.losses.clear()
+        self.record(scores)
+        return scores
+
+    def record(self, scores: dict[str, Any]) -> None:
+        if self.cfg.monitor in scores:
+            self.scores[scores["epoch"]] = self.sign * scores[self.cfg.monitor]
 
     def ranked(self) -> list[int]:
         return sorted(self.scores, key=self.scores.__getitem__)
@@ -394,12 +432,22 @@ class Epochs:
         best = self.ranked()[:1]
         return bool(best) and 0 < self.cfg.patience <= sum(epoch > best[0] for epoch in self.scores)
 
-    def keep_weights(self, epoch: int, t5: Any, tokenizer: Any) -> None:
-        top_k = self.cfg.save_top_k
-        if top_k == -1 or epoch in self.ranked()[:top_k]:
-            export(t5, tokenizer, self.cfg, f"epochs/epoch_{epoch:04d}")
-        for outranked in self.ranked()[top_k:] if top_k > 0 and dist.get_rank() == 0 else ():
-            common.remove(Path(self.cfg.output_dir, f"epochs/epoch_{outranked:04d}"))
+    def needs_evaluation(self, scores: dict[str, Any]) -> bool:
+        every = self.cfg.check_val_every_n_epoch
+        return bool(scores and every and scores["epoch"] % every == 0) or self.out_of_patience()
+
+    def keep_weights(self, scores: dict[str, Any], t5: Any, tokenizer: Any) -> None:
+        """Export what this step's `scores` earn, and remove the epochs that they outrank."""
+        cfg, top_k = self.cfg, self.cfg.save_top_k
+        wants_best = cfg.monitor in scores and (cfg.valid_data or "monitor" in cfg.given)
+        if wants_best and self.checkpoints.improved(self.sign * scores[cfg.monitor]):
+            export(t5, tokenizer, cfg, "best")
+        if epoch := scores.get("epoch"):
+            self.record(scores)
+            if top_k == -1 or epoch in self.ranked()[:top_k]:
+                export(t5, tokenizer, cfg, f"epochs/epoch_{epoch:04d}")
+            for outranked in self.ranked()[top_k:] if top_k > 0 and dist.get_rank() == 0 else ():
+                common.remove(Path(cfg.output_dir, f"epochs/epoch_{outranked:04d}"))
 
 
 # ---------------------------------------------------------------- Training
@@ -424,9 +472,9 @@ def launch(ranks: int) -> NoReturn:
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def build_model(cfg: Config, config: Any, world: World) -> tuple[Any, Any]:
-    """The T5, and the replicated or sharded module around it."""
-    config._attn_implementation = common.pick_attention(world, None)
+def build_model(cfg: Config, config: Any, world: World) -> Any:
+    """Still on the host, since a model that is to be sharded may not fit the device."""
+    common.pick_attention(config, world, None)
     config.decoder_start_token_id = getattr(config, "decoder_start_token_id", None) or config.pad_token_id
     t5 = common.load_model(cfg, AutoModelForSeq2SeqLM, config)
     if cfg.from_scratch and not shares_head(config):
@@ -436,21 +484,24 @@ def build_model(cfg: Config, config: Any, world: World) -> tuple[Any, Any]:
         stack.block[0].layer[0].SelfAttention.relative_attention_bias.register_forward_hook(
             lambda _, __, bias: bias.to(world.dtype).movedim(2, 0).contiguous().movedim(0, 2)
         )
-    if cfg.compile:
-        common.compile_blocks(t5, dynamic=True)
-    model = Seq2Seq(t5, world.dtype)
+    return t5
+
+
+def distribute(t5: Any, cfg: Config, world: World) -> Any:
+    """The replicated or sharded module around the T5."""
     if cfg.strategy == "ddp":
-        return t5, common.replicate(model.to(world.device), world)
+        return common.replicate(Seq2Seq(t5, world.dtype).to(world.device), world)
     warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # blocks return a view, the bias; nothing writes to it
     mesh = init_device_mesh(world.device.type, (world.size,))
     # Gather blocks in the compute precision: a copy made by autocast would stay whole until the backward pass.
     policy = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for block in [*t5.encoder.block, *t5.decoder.block]:
         fully_shard(block, mesh=mesh, mp_policy=policy)
-    return t5, fully_shard(model, mesh=mesh)
+    return fully_shard(Seq2Seq(t5, world.dtype), mesh=mesh)
 
 
 def main() -> None:
+    # The data, before the ranks meet.
     cfg = common.parse_flags(Config, __doc__)
     if cfg.num_workers is not None:
         os.environ["RAYON_NUM_THREADS"] = str(max(1, cfg.num_workers))  # the tokenizers library's pool
@@ -459,106 +510,83 @@ def main() -> None:
     require(cfg.model_type in (None, config.model_type), f"--model_type must be {config.model_type} for this model")
     tokenizer = common.load_tokenizer(cfg, config)
     common.use_sample(cfg, "prose", common.sample_prose())
-    monitor = cfg.monitor or ("valid_loss" if cfg.valid_data else "avg_train_loss")
-    require(cfg.valid_data or monitor == "avg_train_loss", f"--monitor {monitor} needs --valid_data")
-    sign = -1 if cfg.mode == "max" or (cfg.mode is None and monitor == "valid_accuracy") else 1
-    judged_by_validation = monitor != "avg_train_loss" and (cfg.patience or cfg.save_top_k > 0)
-    val_epochs = cfg.check_val_every_n_epoch or (1 if judged_by_validation else 0)
     train = Corpus(cfg.train_data, "--train_data", tokenizer, cfg)
     valid = Corpus(cfg.valid_data, "--valid_data", tokenizer, cfg) if cfg.valid_data else None
-    if (cfg.gpus or 1) > 1 and "RANK" not in os.environ:
-        launch(cfg.gpus or 1)
+    if cfg.gpus and cfg.gpus > 1 and "RANK" not in os.environ:
+        launch(cfg.gpus)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", cfg.gpus or 1))
     require(not cfg.gpus or cfg.gpus == local_ranks, f"--gpus is {cfg.gpus}, but this node runs {local_ranks} ranks")
 
-    world = common.join_ranks(cfg)
-    stop = common.StopFlag()
-    names = ("global_batch_size", "optimizer", "training_objective", "source_max_token_len", "corruption_rate")
-    fixed = {name: getattr(cfg, name) for name in names}
-    checkpoints = common.Checkpoints(cfg, world, **fixed, train_data=train.cache.digest)
-    B, N = cfg.global_batch_size, len(train)
-    steps = math.ceil(cfg.max_epochs * N / B) if cfg.max_steps is None else cfg.max_steps
+    # The run.
+    world, stop = common.join_ranks(cfg), common.StopFlag()
+    fixed = "optimizer training_objective source_max_token_len corruption_rate mean_span_length"
+    judge = (cfg.monitor, cfg.mode, valid.digest if valid and cfg.monitor != "avg_train_loss" else None)
+    checkpoints = common.Checkpoints(cfg, world, fixed, judge=judge, train_data=train.digest)
+    start, epochs = checkpoints.step, Epochs(cfg, len(train), checkpoints)
+    steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
     idle = {
         "max_epochs": cfg.max_steps is not None,
         "valid_batch_size check_val_every_n_epoch": not valid,
         "beta1 beta2": cfg.optimizer != "adamw",
         "corruption_rate mean_span_length max_extra_id": cfg.training_objective == "prefix_lm",
     }
-    common.announce(cfg, world, steps, N, "examples", idle)
-    log = common.Log(cfg, world, checkpoints.step, steps)
+    common.announce(cfg, world, steps, len(train), "examples", idle)
     common.say("\n".join(corpus.summary for corpus in (train, valid) if corpus))
 
-    t5, model = build_model(cfg, config, world)
-    sharded, parameters = cfg.strategy != "ddp", list(t5.parameters())
+    # The model.
+    model = build_model(cfg, config, world)
+    if cfg.save_top_k == -1:
+        kept, size = min(steps, steps * cfg.global_batch_size // len(train)), 4 * model.num_parameters()
+        common.say(f"--save_top_k -1 keeps up to {kept:,} epochs, which take {kept * size / 1e9:,.3g} GB of disk")
+    if cfg.compile:
+        common.compile_blocks(model, dynamic=True)
+    wrapped = distribute(model, cfg, world)
+    parameters = list(model.parameters())
     groups = common.decay_groups(parameters, cfg.weight_decay)
     if cfg.optimizer == "adafactor":  # not torch's, whose steps scale with the size of the parameter
         optimizer = Adafactor(groups, cfg.lr, scale_parameter=False, relative_step=False)
     else:
         optimizer = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
     scaler = torch.amp.GradScaler(enabled=False)  # there is no fp16 here
-    checkpoints.attach(t5, [optimizer], scaler)
-    epochs = Epochs(cfg, checkpoints.progress)
-    if cfg.save_top_k == -1:
-        count, size = min(steps, steps * B // N), 4 * sum(p.numel() for p in parameters)
-        common.say(f"--save_top_k -1 keeps up to {count:,} epochs, which take {count * size / 1e9:,.3g} GB of disk")
+    checkpoints.attach(model, [optimizer], scaler)
 
-    if valid and checkpoints.step == 0:
-        log.evaluation(0, evaluate(model, valid, cfg, world))
-    for step in range(checkpoints.step + 1, 0 if epochs.out_of_patience() else steps + 1):
+    # The loop.
+    log = common.Log(cfg, world, start, steps)
+    if valid and (start == 0 or steps == 0):
+        log.evaluation(start, evaluate(wrapped, valid, cfg, world))
+    for step in range(start + 1, steps + 1):
+        if epochs.out_of_patience():
+            common.say(f"stopping early: {cfg.monitor} has not improved since epoch {epochs.ranked()[0]}")
+            break
         common.seed_step(cfg.seed, step, world.rank)
-        pairs = [train.pair(index, (cfg.seed, epoch)) for epoch, index in common.global_batch(cfg.seed, step, B, N)]
-        targets = sum(len(target) for _, target in pairs)
-        batches = train.batches(pairs, cfg.micro_batch_size, world)
-        model.zero_grad(set_to_none=False)
-        total = torch.zeros((), device=world.device)
-        for number, batch in enumerate(batches, 1):
-            # Sharded gradients are reduced in every pass, or each rank would hold them whole; and that is a mean.
-            with model.no_sync() if number < len(batches) and not sharded else nullcontext():
-                part = model(batch, summed_loss) / targets
-                (part * world.size if sharded else part).backward()
-            total += part.detach()
-        norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)
-        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        batches, count = training_batches(train, step, cfg, world)
+        part = batch_backward(wrapped, batches, count, world)
 
-        totals = torch.stack([total, norm / world.size, total.new_full((), stop.raised and step < steps)])
-        dist.all_reduce(totals)
-        loss, grad_norm, stopping = totals.tolist()
+        norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)
+        grad_norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
         common.require_finite(step, grad_norm, scaler)
         lr = common.learning_rate(step, steps, cfg.warmup, cfg.lr, cfg.lr)
         for group in optimizer.param_groups:
             group["lr"] = lr
         optimizer.step()
 
+        totals = torch.stack([part, part.new_full((), stop.raised and step < steps)])
+        dist.all_reduce(totals)  # the global batch's loss, and whether any rank got a signal
+        loss, stopping = totals.tolist()
         log.train(step, loss=loss, grad_norm=grad_norm, lr=lr)
         if cfg.show_training_ex and step % cfg.show_training_ex == 0:
-            show_example(model, batches[0], tokenizer)
-        epochs.losses.append(loss)
-        epoch, scores = step * B // N, {}
-        epoch_ends = epoch > (step - 1) * B // N
-        if epoch_ends:
-            scores["avg_train_loss"] = float(np.mean(epochs.losses))
-            epochs.losses.clear()
-            log.evaluation(step, {"epoch": epoch, **scores})
-        if valid and (common.due(step, cfg.eval_steps, steps) or (epoch_ends and common.due(epoch, val_epochs, -1))):
-            scores |= (latest := evaluate(model, valid, cfg, world))
-            log.evaluation(step, latest)
-        if monitor in scores and (valid or cfg.monitor) and checkpoints.improved(sign * scores[monitor]):
-            export(t5, tokenizer, cfg, "best")
-        if epoch_ends:
-            if monitor in scores:
-                epochs.scores[epoch] = sign * scores[monitor]
-            epochs.keep_weights(epoch, t5, tokenizer)
-        if epoch_ends and epochs.out_of_patience():
-            common.say(f"stopping early: {monitor} has not improved since epoch {epochs.ranked()[0]}")
-            if valid and "valid_loss" not in scores:
-                log.evaluation(step, evaluate(model, valid, cfg, world))
-            checkpoints.save(step)
-            break
-        if stopping or common.due(step, cfg.save_steps, steps):
+            show_example(wrapped, batches[0], tokenizer)
+        if scores := epochs.after_step(step, loss):
+            log.evaluation(step, scores)
+        if valid and (common.due(step, cfg.eval_steps, steps) or epochs.needs_evaluation(scores)):
+            log.evaluation(step, latest := evaluate(wrapped, valid, cfg, world))
+            scores |= latest
+        epochs.keep_weights(scores, model, tokenizer)
+        if stopping or epochs.out_of_patience() or common.due(step, cfg.save_steps, steps):
             checkpoints.save(step, stopping > 0)
         if stopping:
             return log.close(finished=False)
-    export(t5, tokenizer, cfg, "final")
+    export(model, tokenizer, cfg, "final")
     log.close(finished=True)
 
 

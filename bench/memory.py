@@ -59,9 +59,10 @@ def state_on_this_rank() -> None:
     world = race.common.join_ranks(t5_span.Config())
     for strategy in ("ddp", "fsdp"):
         cfg = t5_span.Config(strategy=strategy, from_scratch=True)  # type: ignore[arg-type]
-        t5, model = t5_span.build_model(cfg, T5Config(), world)
+        t5 = t5_span.build_model(cfg, T5Config(), world)
+        wrapped = t5_span.distribute(t5, cfg, world)
         ids = torch.ones(1, 8, dtype=torch.int64, device=world.device)
-        model(t5_span.Batch(ids, None, ids, ids.float()), t5_span.summed_loss).backward()
+        wrapped(t5_span.Batch(ids, None, ids, ids.float())).backward()
         optimizer = torch.optim.AdamW(t5.parameters(), fused=True)
         optimizer.step()
         held = [*t5.parameters(), *(value for state in optimizer.state.values() for value in state.values())]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -67,6 +68,7 @@ def ours(tick: Tick, script: str, flags: dict[str, Any]) -> None:
 
 def work(pipe: Any, contender: Contender, steps: int) -> None:
     start, count = now(), 0
+    transformers.logging.disable_progress_bar()
     tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a killed process would leak
 
     def tick() -> None:

@@ -26,12 +26,12 @@ def main() -> None:
     book = parser.parse_args().book
     with tempfile.TemporaryDirectory() as scratch:
         cfg = pixels.Config(cache_dir=scratch)
-        strips = pixels.Strips([book], "book", pixels.build_renderer(cfg, {}), cfg)
-        texts = [strips.cache[index][8:].tobytes().decode().replace("\n", " ") for index in range(len(strips))]
+        strips = pixels.Strips([book], "book", pixels.build_renderer(cfg, pixels.Saved()), cfg)
+        texts = [strips[index][8:].tobytes().decode().replace("\n", " ") for index in range(len(strips))]
         times: dict[str, list[float]] = {"glyph cache, from cold": [], "Pillow": [], "one-off packing": []}
         for _ in range(3):
             marks = [time.perf_counter()]
-            strips.renderer = pixels.build_renderer(cfg, {})
+            strips.renderer = pixels.build_renderer(cfg, pixels.Saved())
             for index in range(len(strips)):
                 strips.draw([index])
             marks.append(time.perf_counter())

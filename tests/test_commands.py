@@ -112,22 +112,8 @@ def test_the_installed_package_has_a_command_for_each_trainer(assets, tmp_path):
     for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "README.md", "LICENSE"))]:
         shutil.copy(path, source)
     site = tmp_path / "site"
-    finish(
-        shell(
-            [
-                sys.executable,
-                "-m",
-                "pip",
-                "install",
-                "--no-deps",
-                "--no-index",
-                "--no-build-isolation",
-                "--target",
-                site,
-                source,
-            ]
-        )
-    )
+    install = "-m pip install --no-deps --no-index --no-build-isolation --target".split()
+    finish(shell([sys.executable, *install, site, source]))
     assert {path.name for path in site.glob("bin/*")} == {"grad-cache", "gpt2-pretrain", "t5-span", "latent-gpt2"}
     command = ["python", "-m", "grad_cache", *tiny.Job("grad_cache", assets).argv("run")]
     finish(shell(command, {"PYTHONPATH": site, "WORLD_SIZE": 1}, cwd=tmp_path))

@@ -1,9 +1,12 @@
+import json
 import math
 import random
+import types
 
 import pytest
 import torch
 import torch.nn.functional as F
+from launcher import Ranks
 from tiny import Job
 from transformers import AutoModel
 
@@ -58,9 +61,10 @@ def test_the_tiled_loss_on_logits_far_from_zero(dtype, error, spread, monkeypatc
         torch.autograd.grad(3 * got, inputs), torch.autograd.grad(3 * expected, inputs), strict=True
     ):
         assert (ours - theirs).norm() < 2 * error * theirs.norm()
-    scores = common.head_scores(hidden.detach(), common.vocabulary_matrix(head, dtype), 70, targets)
+    scores = common.head_scores(hidden.detach(), head, targets, dtype)
     assert (scores[0] - losses).norm() < error * losses.norm()
-    assert scores[1].bool().equal((hidden @ head.T).argmax(1) == targets)
+    assert (scores[1] == (hidden @ head.T).argmax(1)).float().mean() >= (1 if dtype == torch.float32 else 0.95)
+    assert (scores[1] == targets).equal((hidden @ head.T).argmax(1) == targets)
 
 
 def test_half_precision_files_give_fp32_weights(assets, tmp_path):
@@ -102,3 +106,21 @@ def test_the_built_in_sample_has_its_own_validation_split(job, tmp_path):
     flags = {"t5": "--max_unk_share 1 --valid_batch_size 64", "gpt2": "--micro_batch_size 64"}.get(job.name, "")
     out = job.run(tmp_path, f"--max_steps 0 {flags}").out
     assert "built-in sample" in out and "valid_loss" in out
+
+
+def test_the_speed_leaves_out_evaluations(world, tmp_path, monkeypatch):
+    clock = types.SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(common, "time", clock)
+    log = common.Log(common.Flags(output_dir=str(tmp_path), global_batch_size=6, log_steps=3), world, 0, 4)
+    for step in range(1, 5):
+        clock.now += 2
+        log.train(step, loss=1.0)
+        clock.now += 100
+        log.evaluation(step, {"valid_loss": 1.0})
+    rows = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert [row["samples_per_s"] for row in rows if "loss" in row] == [3, 3]
+
+
+def test_a_fault_that_only_a_later_rank_meets_is_reported(tmp_path):
+    (tmp_path / "job.py").write_text("import common\ncommon.fail('only\\nhere')")
+    Ranks(tmp_path / "job.py", [], env={"LOCAL_RANK": "1"}).refuses("error: only here")

@@ -8,6 +8,7 @@ from launcher import gradient, metrics
 from tiny import KILL, Job, at_step
 from transformers import AutoModel
 
+import common
 import grad_cache
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -24,7 +25,8 @@ def test_the_gradient_is_the_cpus(job, flags, tmp_path):
         "import functools, torch\ntorch.amp.GradScaler = functools.partial(torch.amp.GradScaler, init_scale=64.0)"
     )
     job.run(tmp_path / "cpu", shared)
-    assert "x cuda" in job.run(tmp_path / "gpu", f"{shared} {flags}", env=GPUS, ranks=RANKS, prelude=no_overflow).out
+    on_gpus = job.start(tmp_path / "gpu", f"{shared} {flags}", env=GPUS, ranks=RANKS, prelude=no_overflow)
+    assert "x cuda" in on_gpus.wait(seconds=600).succeeds().out  # compiling from cold takes minutes
     expected = gradient(tmp_path / "cpu")
     assert (gradient(tmp_path / "gpu").cpu() - expected).norm() < (0.15 if flags else 0.01) * expected.norm()
 
@@ -45,8 +47,11 @@ def test_a_gpu_checkpoint_resumes_on_a_cpu(assets, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_replay_repeats_cuda_dropout(dtype, assets):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_replay_repeats_cuda_dropout(dtype, compiled, assets):
     model, outputs = AutoModel.from_pretrained(assets / "bert").train().cuda(), []
+    if compiled:
+        common.compile_blocks(model, dynamic=True)
     chunk = grad_cache.Chunk(None, torch.randint(5, 20, (3, 16)).cuda(), torch.tensor([16, 7, 4]).cuda())
 
     def encode(chunk):
@@ -54,5 +59,5 @@ def test_the_replay_repeats_cuda_dropout(dtype, assets):
         return outputs[-1]
 
     grad_cache.cached_backward(encode, [chunk, chunk], lambda e: (e.sum(), torch.randn_like(e)))
-    torch.testing.assert_close(outputs[:2], outputs[2:], rtol=0, atol=0)
-    assert not outputs[0].equal(outputs[1])
+    torch.testing.assert_close(outputs[:2], outputs[2:], rtol=0, atol=0.01 * compiled)  # two graphs round differently
+    assert not torch.allclose(outputs[0], outputs[1], rtol=0, atol=0.01)

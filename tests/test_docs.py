@@ -26,11 +26,12 @@ def test_the_snippet_runs(name):
 def test_the_snippet_runs_on_the_method_pasted_alone(name, monkeypatch):
     source = (ROOT / f"{name}.py").read_text("utf-8")
     imports = [ast.unparse(node) for node in ast.parse(source).body if isinstance(node, ast.Import | ast.ImportFrom)]
-    method = re.split(r"\n# -{20,} ", source)[1]
-    assert method.startswith("The method")
+    sections = re.split(r"\n# -{20,} ", source)[1:]
+    assert sections[0].startswith("The method")
+    method = [f"# {section}" for section in sections if section.startswith("The method")]
     pasted = types.ModuleType(name)
     kept = [line for line in imports if not re.search("common|transformers", line)]
-    exec("\n".join([*kept, f"# {method}"]), vars(pasted))
+    exec("\n".join(kept + method), vars(pasted))
     monkeypatch.setitem(sys.modules, name, pasted)
     exec(snippet(name), {})
 

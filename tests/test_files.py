@@ -33,11 +33,11 @@ def digest(job, tmp_path):
         if job.name == "grad_cache":
             return grad_cache.load_data(*paths, tokenizer, grad_cache.Config(**flags)).digest
         if job.name == "gpt2":
-            return gpt2_pretrain.Windows(*paths, tokenizer, 400, 4, gpt2_pretrain.Config(**flags)).digest
+            return gpt2_pretrain.Windows(*paths, tokenizer, 400, gpt2_pretrain.Config(block_size=4, **flags)).digest
         if job.name == "t5":
-            return t5_span.Corpus(*paths, tokenizer, t5_span.Config(max_unk_share=1, **flags)).cache.digest
+            return t5_span.Corpus(*paths, tokenizer, t5_span.Config(max_unk_share=1, **flags)).digest
         cfg = latent_gpt2.Config(max_missing_share=1, **flags)
-        return latent_gpt2.Strips(*paths, latent_gpt2.build_renderer(cfg, {}), cfg).cache.digest
+        return latent_gpt2.Strips(*paths, latent_gpt2.build_renderer(cfg, latent_gpt2.Saved()), cfg).digest
 
     return read
 
@@ -136,6 +136,16 @@ def test_a_folder_says_what_it_skipped(tmp_path, capsys, refusal):
 )
 def test_the_spellings_of_retrieval_rows(row):
     assert grad_cache.row_texts("", row) == ("q", ["t p"], ["n", "m"])
+
+
+def test_a_title_is_checked_as_its_text_is(refusal):
+    row = {"query": "q", "pos": [{"title": "\ud83d", "text": "p"}]}
+    assert "a.jsonl:7: 'pos' holds half a surrogate pair" in refusal(grad_cache.row_texts, "a.jsonl:7", row)
+
+
+def test_a_file_that_may_not_be_read_is_named(tmp_path, refusal, monkeypatch):
+    monkeypatch.setattr(common.os, "access", lambda *_: False)  # root may read any file
+    assert "a.bin may not be read" in refusal(common.data_files, [put(tmp_path / "a.bin", "ab")], "--train_data")
 
 
 def table(path):

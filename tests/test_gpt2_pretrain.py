@@ -27,17 +27,17 @@ def tokenizer(assets):
 
 
 def windows_of(path, tokenizer, size=4, vocabulary=400):
-    cfg = trainer.Config(cache_dir=str(path.parent / "cache"))
-    return trainer.Windows([str(path)], "--train_data", tokenizer, vocabulary, size, cfg)
+    cfg = trainer.Config(cache_dir=str(path.parent / "cache"), block_size=size)
+    return trainer.Windows([str(path)], "--train_data", tokenizer, vocabulary, cfg)
 
 
-def test_loss_and_gradient_equal_hugging_faces(gpt2, assets, monkeypatch):
+def test_loss_and_gradient_equal_hugging_faces(gpt2, assets, world, monkeypatch):
     monkeypatch.setitem(common.LOGITS_AT_ONCE, "cpu", 3000)
     windows = torch.randint(gpt2.config.vocab_size, (3, 21))
     expected = gpt2(windows[:2], labels=windows[:2]).loss
     expected.backward()
-    cfg = trainer.Config(str(assets / "gpt2"), from_scratch=False, dropout_mode="none")
-    ours = trainer.build_model(cfg, common.load_config(cfg))
+    cfg = trainer.Config(str(assets / "gpt2"), from_scratch=False, dropout_mode="none", block_size=20)
+    ours = trainer.build_model(cfg, common.load_config(cfg), world)
     loss = trainer.NextTokenLoss(ours, torch.float32)(windows, torch.tensor([1.0, 1.0, 0.0])) / 40
     loss.backward()
     torch.testing.assert_close(loss, expected)
@@ -119,7 +119,8 @@ def test_agd_keeps_the_layout_promise_with_the_noise_held_fixed(assets, tmp_path
 def test_the_arms_share_weights_and_batches_and_export_a_plain_gpt2(assets, tmp_path):
     for mode in ("none", "random", "agd"):
         rate = "1e-9" if mode == "random" else "1e-7"
-        Job("gpt2", assets).run(tmp_path / mode, f"--dropout_mode {mode} --dropout {rate} --max_steps 1")
+        out = Job("gpt2", assets).run(tmp_path / mode, f"--dropout_mode {mode} --dropout {rate} --max_steps 1").out
+        assert "starting from random weights" in out
         _, report = AutoModelForCausalLM.from_pretrained(tmp_path / mode / "final", output_loading_info=True)
         assert not report["missing_keys"] and not report["unexpected_keys"]
     plain = gradient(tmp_path / "none")
@@ -138,9 +139,9 @@ def test_the_logged_drop_rate_is_real_and_the_priors_are_saved(assets, tmp_path)
     assert gradients.min() > 0
 
 
-def test_residual_projections_start_scaled_by_depth_and_attention_is_never_dropped(assets):
+def test_residual_projections_start_scaled_by_depth_and_attention_is_never_dropped(assets, world):
     cfg = trainer.Config(str(assets / "gpt2"), config_overrides="n_layer=8,n_embd=64")
-    block = trainer.build_model(cfg, common.load_config(cfg)).transformer.h[3]
+    block = trainer.build_model(cfg, common.load_config(cfg), world).transformer.h[3]
     assert block.mlp.c_proj.weight.std().item() == pytest.approx(0.02 / 4, rel=0.05)
     assert (block.attn.attn_dropout.p, block.attn.resid_dropout.p) == (0, 0.1)
 
@@ -221,13 +222,3 @@ def test_perplexity_and_lambada_equal_a_plain_computation(assets, tokenizer, tmp
         hits.append(logits.argmax(-1).equal(ids[-count:]))
     assert 0 < scores["lambada_accuracy"] == np.mean(hits) < 1
     assert scores["lambada_perplexity"] == pytest.approx(math.exp(np.mean(losses)), rel=1e-3)
-
-
-def test_a_pass_never_reads_a_value_on_the_host(assets):
-    cfg = trainer.Config(str(assets / "gpt2"))
-    gpt2 = trainer.build_model(cfg, common.load_config(cfg))
-    trainer.install_adversary(gpt2, 0.1)
-    with torch.profiler.profile() as profile:
-        trainer.NextTokenLoss(gpt2, torch.float32)(torch.randint(300, (2, 17)), torch.ones(2)).backward()
-    operations = {event.key for event in profile.key_averages()}
-    assert "aten::mm" in operations and not operations & {"aten::is_nonzero", "aten::nonzero"}

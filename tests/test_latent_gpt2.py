@@ -19,12 +19,12 @@ ALPHABET = string.ascii_letters.replace("I", "") + string.digits + ".,;:!?()"  #
 
 
 def renderer(**flags):
-    return pixels.build_renderer(pixels.Config(**flags), {})
+    return pixels.build_renderer(pixels.Config(**flags), pixels.Saved())
 
 
 def strips(path, **flags):
     cfg = pixels.Config(cache_dir=str(path.parent / "cache"), **flags)
-    return pixels.Strips([str(path)], "--train_data", pixels.build_renderer(cfg, {}), cfg)
+    return pixels.Strips([str(path)], "--train_data", pixels.build_renderer(cfg, pixels.Saved()), cfg)
 
 
 def installed(name):
@@ -94,9 +94,13 @@ def test_missing_characters_and_fonts(tmp_path, refusal, capsys):
 
 def network(assets, **flags):
     cfg = pixels.Config(model_name_or_path=str(assets / "gpt2"), pixels_per_patch=12, dpi=90, **flags)
-    drawing = pixels.build_renderer(cfg, {})
+    drawing = pixels.build_renderer(cfg, pixels.Saved())
     patches = torch.tensor(drawing.patches("the quick brown fox jumps over the lazy dog again")) / 255
-    model = pixels.build_model(cfg, pixels.backbone_config(cfg, {}), 144, {}, patches).eval().requires_grad_(False)
+    model = (
+        pixels.build_model(cfg, pixels.backbone_config(cfg, pixels.Saved()), 144, pixels.Saved(), patches)
+        .eval()
+        .requires_grad_(False)
+    )
     torch.nn.init.normal_(model.head.linear.weight, std=0.3)
     return model, patches[None]
 
@@ -198,17 +202,14 @@ def test_the_mixture_head_writes_what_it_learned_with_its_own_glyphs(assets, tmp
     assert (tmp_path / "pictures/step_000150.png").exists()
     other_freetype = "from PIL import ImageDraw\ntext = ImageDraw.ImageDraw.text\n"
     other_freetype += "ImageDraw.ImageDraw.text = lambda self, xy, *a, **k: text(self, (xy[0] + 3, xy[1] - 3), *a, **k)"
-    flags = [
-        "--backbone_path",
-        tmp_path / "final",
-        "--output_dir",
-        tmp_path,
-        "--temperature",
-        0,
-        "--prompt",
-        "the quick ",
-    ]
+    flags = ["--backbone_path", tmp_path / "final", "--output_dir", tmp_path, "--temperature=0", "--prompt=the quick "]
     assert Ranks(job.script, flags, prelude=other_freetype).succeeds().out.startswith("the quick brown fox")
+
+
+def test_without_validation_best_goes_by_the_mean_loss_between_looks(assets, tmp_path):
+    Job("pixels", assets, valid=False).run(tmp_path, "--best_save_freq 2")
+    means = np.reshape([row["loss"] for row in metrics(tmp_path)], (3, 2)).mean(axis=1)
+    assert checkpoint(tmp_path)["progress"]["best"] == means.min() and (tmp_path / "best/pixels.pt").exists()
 
 
 def test_blanks_and_fragments_do_not_flatter_the_scores():

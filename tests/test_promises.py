@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -148,16 +149,56 @@ def test_resume_refuses_changes_and_a_finished_run_is_left_alone(job, tmp_path):
     job.start(tmp_path / "run", "--resume --seed 1").refuses("--seed")
     job.start(tmp_path / "run", "--resume --global_batch_size 8").refuses("--global_batch_size")
     job.start(tmp_path / "run", "--resume --config_overrides vocab_size=999").refuses("--config_overrides")
-    if job.name in ("gpt2", "t5"):
-        job.start(tmp_path / "run", "--resume --optimizer", "adamw" if job.name == "t5" else "muon").refuses(
-            "--optimizer"
-        )
+    own = {"grad_cache": ["--query_prefix red"], "gpt2": ["--optimizer muon"], "pixels": ["--templates 9"]}
+    for change in own.get(job.name, ["--optimizer adamw", "--mean_span_length 1"]):
+        job.start(tmp_path / "run", f"--resume {change}").refuses(change.split()[0])
     moved = tmp_path / job.train.name
     moved.write_bytes(job.train.read_bytes())
     assert "step 6/6" not in job.run(tmp_path / "run", "--resume --train_data", moved).out
     assert metrics(tmp_path / "run", "step") == before
     moved.write_bytes(job.train.read_bytes().replace(b"cat", b"dog"))
     job.start(tmp_path / "run", "--resume --train_data", moved).refuses("--train_data")
+
+
+def test_a_trained_model_whose_checkpoints_are_gone_is_not_trained_over(job, tmp_path):
+    job.run(tmp_path, "--max_steps 0")
+    job.start(tmp_path, "--resume", prelude=at_step(2, KILL)).is_killed()
+    job.run(tmp_path, "--resume --max_steps 1")
+    shutil.rmtree(tmp_path / "checkpoints")
+    job.start(tmp_path, "--resume").refuses("--output_dir", "trained model")
+    assert len(metrics(tmp_path)) == 1
+
+
+def test_new_validation_data_is_judged_anew_and_zero_steps_evaluates_a_checkpoint(job, tmp_path):
+    job.run(tmp_path, "--max_steps 2")
+    state = checkpoint(tmp_path)
+    state["progress"]["best"] = -9.0  # beyond any score
+    torch.save(state, tmp_path / "checkpoints/step_000002/state.pt")
+    job.run(tmp_path, "--resume --max_steps 3")
+    assert checkpoint(tmp_path)["progress"]["best"] == -9
+    assert "start anew" in job.run(tmp_path, "--resume --max_steps 4 --valid_data", job.train).out
+    assert checkpoint(tmp_path)["progress"]["best"] > -9
+    job.run(tmp_path, "--resume --max_steps 0 --valid_data", job.train)
+    *_, at_the_end, again = metrics(tmp_path, "valid_loss")
+    assert at_the_end == again and again["step"] == 4
+
+
+def test_the_host_does_not_wait_for_the_device_in_each_pass(job, tmp_path):
+    """Every call that would make the host wait for a GPU is counted, over a step of seven passes or more."""
+    probe = """
+import sys, torch, common
+class Waits(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function.__name__ in ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__"):
+            print("the host waits in", function.__name__, sys._getframe(1))
+        return function(*arguments, **(keywords or {}))
+seed_step = common.seed_step
+common.seed_step = lambda seed, step, rank: (seed_step(seed, step, rank), step == 2 and Waits().__enter__())
+common.Log.train = lambda self, step, **_: step == 2 and sys.exit()
+"""
+    flags = {"grad_cache": "--chunk_sizes 1", "gpt2": "--dropout_mode agd --micro_batch_size 1"}
+    out = job.run(tmp_path, flags.get(job.name, "--global_batch_size 30"), prelude=probe).out
+    assert 2 <= out.count("the host waits") <= 3, out  # the norm, the totals, and the chunks' seeds or a second norm
 
 
 def test_zero_steps_only_evaluates(job, tmp_path):

@@ -61,7 +61,7 @@ def test_packing_keeps_every_token_and_special_strings_stay_text(name, assets, t
     lines = [*tiny.sentences(30, 0), "a <pad> cat </s> sees <extra_id_0> <unk>"]
     (tmp_path / "a.txt").write_text("\n".join(lines))
     data, tokenizer = corpus(assets / name, tmp_path / "a.txt", source_max_token_len=60)
-    windows = [data.cache[index][1:].tolist() for index in range(len(data))]
+    windows = [data[index][1:].tolist() for index in range(len(data))]
     assert {len(window) for window in windows[:-1]} == {data.window}
     text = "".join("\n" if i == 1 else tokenizer.convert_ids_to_tokens(i) for window in windows for i in window)
     assert [line.strip() for line in text.replace("▁", " ").splitlines()] == lines
@@ -79,9 +79,7 @@ def test_supervised_rows(assets, tmp_path):
     ]
     rows += [{"text": "山问题：天答案：地", "source": "wiki"}, {"text": "问题：天"}]
     data, tokenizer = corpus(assets / "mt5", tiny.write_rows(tmp_path / "a.jsonl", rows), target_max_token_len=5)
-    pairs = [
-        [tokenizer.decode(ids) for ids in data.pair(index, ())] for index in range(len(data)) if data.cache[index][0]
-    ]
+    pairs = [[tokenizer.decode(ids) for ids in data.pair(index, ())] for index in range(len(data)) if data[index][0]]
     assert pairs == [["问题：天地</s>", "人</s>"], ["问题:答案:山</s>", "水</s>"], ["a cat</s>", "dog dog dog dog</s>"]]
     assert "3 supervised rows, with 0 sources and 1 targets truncated" in data.summary
     (tmp_path / "b.txt").write_text("q. cat (a) dog\n")
@@ -118,7 +116,7 @@ def test_loss_and_gradient_equal_hugging_faces(name, assets, tmp_path, world):
     theirs, ours = (AutoModelForSeq2SeqLM.from_pretrained(folder) for _ in range(2))
     tensors = [[torch.tensor(ids[None], dtype=torch.int64) for ids in pair] for pair in pairs]
     expected = sum(theirs(input_ids=source, labels=target).loss * target.numel() for source, target in tensors)
-    loss = sum(t5_span.Seq2Seq(ours, torch.float32)(b, t5_span.summed_loss) for b in data.batches(pairs, 3, world))
+    loss = sum(t5_span.Seq2Seq(ours, torch.float32)(b) for b in data.batches(pairs, 3, world))
     (loss + expected).backward()
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(
@@ -177,6 +175,20 @@ def test_epochs_patience_and_top_k_survive_a_resume(assets, tmp_path):
     for _ in range(2):  # the second time it has finished
         job.run(tmp_path / "broken", flags, ranks=2)
         assert_same_bits(tmp_path / "whole", tmp_path / "broken")
+
+
+def test_a_new_monitor_forgets_the_epochs_that_the_old_one_judged(assets, tmp_path):
+    job, flags = Job("t5", assets), "--global_batch_size 99 --patience 2 --resume --warmup 0 --dropout 0"
+    job.run(tmp_path, flags, "--monitor", "valid_accuracy", "--max_steps", 2)
+    assert "stopping early" not in job.run(tmp_path, flags, "--monitor", "valid_loss").out
+    losses = [row["valid_loss"] for row in metrics(tmp_path, "valid_loss") if row["step"] > 2]
+    assert list(checkpoint(tmp_path)["progress"]["epoch_scores"].values()) == losses and len(losses) == 4
+
+
+def test_a_run_that_its_training_loss_stops_early_is_evaluated_at_that_step(assets, tmp_path):
+    flags = "--global_batch_size 99 --lr 3e-2 --warmup 0 --monitor avg_train_loss --mode max --patience 2"
+    assert "stopping early" in Job("t5", assets).run(tmp_path, flags).out
+    assert [row["step"] for row in metrics(tmp_path, "valid_loss")] == [0, 3] and len(metrics(tmp_path)) == 3
 
 
 def test_the_defaults_follow_the_strategy_and_flags_win():

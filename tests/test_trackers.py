@@ -54,14 +54,8 @@ def test_tensorboard_forgets_the_steps_that_a_resume_repeats(job, tmp_path):
     flags, env = "--report_to tensorboard wandb --resume --save_steps 2", wandb_env(tmp_path, disabled="True")
     job.start(tmp_path, flags, env=env, prelude=at_step(4, KILL)).is_killed()
     job.run(tmp_path, flags, env=env)
-    assert [e.step for e in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")] == [
-        1,
-        2,
-        3,
-        4,
-        5,
-        6,
-    ]
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    assert [event.step for event in events] == [1, 2, 3, 4, 5, 6]
     assert not (tmp_path / "wandb").exists()
 
 
