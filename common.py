@@ -632,6 +632,13 @@ def load_model(cfg: Flags, auto_class: Any, config: Any) -> Any:
     return model.train()
 
 
+def unchecked_mask(build: Callable[..., Any], **options: Any) -> Any:
+    """Trainers pass a mask only where they have padded, so the host need not wait to see whether it is all ones."""
+    if options["attention_mask"] is not None:
+        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return build(**options)
+
+
 def pick_attention(config: Any, world: World, length: int | None) -> None:
     """Set the fastest attention of transformers for causal rows of one `length`, or with None for padded rows."""
     if config._attn_implementation:  # the user has chosen
@@ -644,11 +651,9 @@ def pick_attention(config: Any, world: World, length: int | None) -> None:
         # "sdpa" looks at its inputs to see whether it needs a mask, and the host waits. A new name never gets one.
         transformers.AttentionInterface.register("sdpa_unmasked", sdpa_attention_forward)
         config._attn_implementation = "sdpa_unmasked"
-    else:  # here the trainer knows, and passes a mask only where it has padded
-        always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        transformers.AttentionMaskInterface.register(
-            "sdpa", lambda **kw: sdpa_mask(**kw if kw["attention_mask"] is None else kw | always)
-        )
+    else:
+        transformers.AttentionMaskInterface.register("sdpa", functools.partial(unchecked_mask, sdpa_mask))
+        transformers.AttentionMaskInterface.register("eager", functools.partial(unchecked_mask, eager_mask))
         torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
 
 

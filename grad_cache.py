@@ -6,7 +6,7 @@ is small; then run each chunk again with a graph and push its part of that gradi
 the gradient of the full batch, in the memory of one chunk, for one more forward pass.
 Gao, Zhang, Han and Callan, 2021: https://arxiv.org/abs/2101.06983
 
-    python grad_cache.py --model_name_or_path distilbert-base-uncased --batch_size 64 --max_steps 20
+    python grad_cache.py --model_name_or_path sentence-transformers/all-MiniLM-L6-v2 --batch_size 32 --max_steps 20
     torchrun --nproc_per_node=4 grad_cache.py --train_data pairs.jsonl --batch_size 4096 --chunk_sizes 256
 
 Shapes: Q queries, P passages, N texts (queries, then passages), C texts of a chunk, T tokens, D embedding width.

@@ -541,7 +541,7 @@ def find_font(cfg: Config) -> bytes:
         return ImageFont.load_default(10).font_bytes  # type: ignore[union-attr]
     inside = Path(cfg.render_path, cfg.font_file)
     with common.or_fail(OSError, f"--font_file {cfg.font_file}", "name a font in --render_path, by path, or installed"):
-        return Path(str(ImageFont.truetype(inside if inside.is_file() else cfg.font_file).path)).read_bytes()
+        return Path(str(ImageFont.truetype(str(inside) if inside.is_file() else cfg.font_file).path)).read_bytes()
 
 
 def build_renderer(cfg: Config, saved: Saved) -> Renderer:
