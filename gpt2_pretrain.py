@@ -325,7 +325,7 @@ def validation_scores(gpt2: Any, valid: Windows, cfg: Config, world: World) -> d
 
 
 def lambada_scores(gpt2: Any, passages: common.Cache, world: World) -> dict[str, float]:
-    """A last word is right if each of its tokens is the likeliest. The perplexity is per word."""
+    """A last word is right if each of its tokens is the likeliest, in fp32, where few tie. Perplexity is per word."""
     totals = torch.zeros(2, dtype=torch.float64, device=world.device)
     for indices in common.batched(np.argsort(np.diff(passages.offsets), kind="stable")[world.rank :: world.size], 32):
         rows = [torch.tensor(passages[index], dtype=torch.int64) for index in indices]
@@ -334,7 +334,7 @@ def lambada_scores(gpt2: Any, passages: common.Cache, world: World) -> dict[str,
         for mask, row in zip(scored, rows, strict=True):
             mask[len(row) - 1 - row[0] : len(row) - 1] = True
         hidden = hidden_states(gpt2, windows, world.dtype)[scored[:, 1:]]
-        losses, likeliest = common.head_scores(hidden, gpt2.lm_head.weight, windows[scored], torch.float32)  # bf16 ties
+        losses, likeliest = common.head_scores(hidden, gpt2.lm_head.weight, windows[scored], torch.float32)
         words = (likeliest == windows[scored]).split([int(row[0]) for row in rows])
         totals += torch.stack([losses.sum(), torch.stack([hits.all() for hits in words]).sum()])
     dist.all_reduce(totals)
@@ -353,11 +353,9 @@ def evaluate(
         torch.manual_seed(cfg.seed)
         start = torch.tensor([[tokenizer.eos_token_id]], device=world.device)
         length = min(32, gpt2.config.n_positions)
-        sample = gpt2.generate(
-            start, attention_mask=torch.ones_like(start), do_sample=True, top_k=40, max_length=length
-        )
+        ids = gpt2.generate(start, attention_mask=torch.ones_like(start), do_sample=True, top_k=40, max_length=length)
     gpt2.train()
-    return scores | {"sample": tokenizer.decode(sample[0, 1:])}
+    return scores | {"sample": tokenizer.decode(ids[0, 1:])}
 
 
 @common.on_rank_zero
