@@ -45,7 +45,10 @@ def cached_gradients(rank, size, assets, folder):
     world, results = common.World(rank, size, torch.device("cpu"), torch.float32), {}
     for chunks, pooling in (([1], "mean"), ([3, 2], "cls"), ([-1], "last")):
         cfg = config(assets, global_batch_size=7, num_negatives=2, chunk_sizes=chunks, pooling=pooling)
-        model = AutoModel.from_pretrained(assets / "bert", dtype=torch.float64, add_pooling_layer=False)
+        model = grad_cache.build_model(cfg, common.load_config(cfg), world).double().eval()
+        model.pooler = None
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
         batch = grad_cache.training_batch(load(assets, folder / "rows.jsonl"), 1, cfg)
         loss = grad_cache.batch_backward(model, batch, cfg, world, torch.amp.GradScaler(enabled=False))
         results[pooling] = torch.cat([loss[None], *(p.grad.flatten() for p in model.parameters())])
