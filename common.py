@@ -639,11 +639,13 @@ def unchecked_mask(build: Callable[..., Any], **options: Any) -> Any:
     return build(**options)
 
 
-def pick_attention(config: Any, world: World, length: int | None) -> None:
+def pick_attention(cfg: Flags, config: Any, world: World, length: int | None) -> None:
     """Set the fastest attention of transformers for causal rows of one `length`, or with None for padded rows."""
     if config._attn_implementation:  # the user has chosen
         return
-    if world.device.type == "cpu" and world.dtype == torch.bfloat16 and (length or 0) <= 600:
+    # Eager attention rounds its scores to bf16. A trained GPT-2's pass 128, where they would go in steps of 1.
+    eager_suits = length is None or (cfg.from_scratch and length <= 600)
+    if world.device.type == "cpu" and world.dtype == torch.bfloat16 and eager_suits:
         # On short rows a CPU's fused bf16 kernel takes two or three times as long. An fp32 mask would widen the scores.
         transformers.AttentionMaskInterface.register("eager", lambda **kw: eager_mask(**kw | {"dtype": world.dtype}))
         config._attn_implementation = "eager"

@@ -372,7 +372,7 @@ def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
 def build_model(cfg: Config, config: Any, world: World) -> Any:
     if "model_name_or_path" in cfg.given and "from_scratch" not in cfg.given:
         common.say("notice: starting from random weights; --from_scratch false loads the model's own")
-    common.pick_attention(config, world, cfg.block_size)
+    common.pick_attention(cfg, config, world, cfg.block_size)
     config.attn_pdrop = 0.0  # in no arm: it would leave the fused kernel
     config.embd_pdrop = config.resid_pdrop = 0.0 if cfg.dropout_mode == "none" else cfg.dropout
     gpt2 = common.load_model(cfg, AutoModelForCausalLM, config)

@@ -452,7 +452,7 @@ def load_tokenizer(cfg: Config, config: Any) -> Any:
 
 
 def build_model(cfg: Config, config: Any, world: World) -> Any:
-    common.pick_attention(config, world, None)
+    common.pick_attention(cfg, config, world, None)
     config.use_cache = False
     auto_class = AutoModelForTextEncoding if config.is_encoder_decoder else AutoModel
     model = common.load_model(cfg, auto_class, config).to(world.device)

@@ -749,7 +749,7 @@ def main() -> None:
 
     # The model.
     if config:
-        common.pick_attention(config, world, cfg.max_seq_length)
+        common.pick_attention(cfg, config, world, cfg.max_seq_length)
     model = build_model(cfg, config, renderer.patch_pixels, saved, train.sample()).to(world.device)
     if cfg.compile:
         common.compile_blocks(model)

@@ -474,7 +474,7 @@ def launch(ranks: int) -> NoReturn:
 
 def build_model(cfg: Config, config: Any, world: World) -> Any:
     """Still on the host, since a model that is to be sharded may not fit the device."""
-    common.pick_attention(config, world, None)
+    common.pick_attention(cfg, config, world, None)
     config.decoder_start_token_id = getattr(config, "decoder_start_token_id", None) or config.pad_token_id
     t5 = common.load_model(cfg, AutoModelForSeq2SeqLM, config)
     if cfg.from_scratch and not shares_head(config):

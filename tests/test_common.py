@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from launcher import Ranks
 from tiny import Job
-from transformers import AutoModel
+from transformers import AutoModel, GPT2Config
 
 import common
 
@@ -124,3 +124,16 @@ def test_the_speed_leaves_out_evaluations(world, tmp_path, monkeypatch):
 def test_a_fault_that_only_a_later_rank_meets_is_reported(tmp_path):
     (tmp_path / "job.py").write_text("import common\ncommon.fail('only\\nhere')")
     Ranks(tmp_path / "job.py", [], env={"LOCAL_RANK": "1"}).refuses("error: only here")
+
+
+def test_a_trained_gpt2_keeps_its_large_attention_scores_in_bf16(world):
+    config = GPT2Config(vocab_size=50, n_layer=1, n_embd=16, n_head=1, initializer_range=0.4)
+    common.pick_attention(common.Flags(from_scratch=False), config, world._replace(dtype=torch.bfloat16), length=32)
+    torch.manual_seed(0)
+    model, tokens = AutoModel.from_config(config).eval().requires_grad_(False), torch.randint(50, (4, 32))
+    projection = model.h[0].attn.c_attn
+    projection.weight[:, [0, 16]] = 0
+    expected = model(tokens).last_hidden_state
+    projection.bias[[0, 16]] = 32  # a query's and a key's first feature: 256 on every score, which softmax ignores
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (model(tokens).last_hidden_state - expected).norm() < 0.03 * expected.norm()
