@@ -11,7 +11,8 @@ import torch
 from race import DEVICE, DTYPE, Contender, Race, Tick, as_installed, ours
 from transformers import AutoModelForCausalLM, GPT2Config
 
-BLOCK, MICRO_BATCH, BATCH = (1024, 16, 64) if DEVICE.type == "cuda" else (1024, 4, 4)
+# A table's contenders are in memory together. In fp32, three with micro-batches of four would need 24 GB.
+BLOCK, MICRO_BATCH, BATCH = (1024, 16, 64) if DEVICE.type == "cuda" else (1024, 4 if DTYPE.itemsize == 2 else 2, 4)
 
 
 def trainer(tick: Tick, scratch: Path, compiled: bool) -> None:
