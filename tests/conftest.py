@@ -1,17 +1,36 @@
+import os
+import subprocess
+
 import pytest
 import tiny
 import torch
 import torch.distributed as dist
+from launcher import ROOT
 
 import common
 
 torch.set_num_threads(1)
+
+RELEASE = "76ea74183aaba405f0dce6f7577e51846eb2aa48"  # stored format 1
 
 
 @pytest.fixture(scope="session")
 def assets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("assets")
     tiny.build(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """A folder with the files of the released commit."""
+    folder = tmp_path_factory.mktemp("release")
+    try:
+        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        leave = pytest.fail if os.environ.get("REQUIRE_RELEASE") else pytest.skip
+        leave(f"git cannot read the released commit {RELEASE[:7]}; use a full clone, or `git fetch --unshallow`")
+    subprocess.run(["tar", "-xf", "-"], cwd=folder, input=archive, check=True)
     return folder
 
 

@@ -32,21 +32,21 @@ def free_port():
         return server.getsockname()[1]
 
 
-def rank_main(script, argv, env, logs, rank, prelude):
+def rank_main(root, script, argv, env, logs, rank, prelude):
     os.environ.update(env)
-    sys.path.insert(0, str(ROOT))
+    sys.path.insert(0, str(root))
     torch.set_num_threads(1)
     for number, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{logs}/{name}", os.O_WRONLY | os.O_APPEND), number)
-    sys.argv = [str(ROOT / script), *argv]
+    sys.argv = [str(root / script), *argv]
     exec(prelude, {"rank": rank})
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 class Ranks:
-    """A running job. `prelude` is code that each rank runs first, to plant a fault or a probe."""
+    """A running job of the code in `root`. Each rank first runs `prelude`, to plant a fault or a probe."""
 
-    def __init__(self, script, argv, ranks=1, prelude="", env=None):
+    def __init__(self, script, argv, ranks=1, prelude="", env=None, root=ROOT):
         self.logs = tempfile.TemporaryDirectory()
         for name in ("out", "err"):
             Path(self.logs.name, name).touch()
@@ -54,7 +54,7 @@ class Ranks:
         self.processes = []
         for rank in range(ranks):
             own = group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
-            arguments = (script, list(map(str, argv)), ENV | own | (env or {}), self.logs.name, rank, prelude)
+            arguments = (root, script, list(map(str, argv)), ENV | own | (env or {}), self.logs.name, rank, prelude)
             self.processes.append(CONTEXT.Process(target=rank_main, args=arguments))
             self.processes[-1].start()
 

@@ -1,0 +1,138 @@
+"""What was written for the released commit, or saved by it, works with today's code."""
+
+import ast
+import importlib
+import inspect
+import runpy
+import sys
+import types
+from typing import TypeVar
+
+import pytest
+from launcher import Ranks, metrics
+from PIL import Image
+from tiny import Job, at_step
+from transformers import HfArgumentParser
+
+import common
+
+MODULES = ["common", "grad_cache", "gpt2_pretrain", "t5_span", "latent_gpt2"]
+
+
+@pytest.fixture(scope="module")
+def released(release):
+    """The released modules by name, loaded beside today's."""
+    modules = {}
+    with pytest.MonkeyPatch.context() as patch:
+        for name in MODULES:
+            modules[name] = types.SimpleNamespace(**runpy.run_path(release / f"{name}.py", run_name=name))
+            patch.setitem(sys.modules, name, modules[name])
+    assert all(modules[name].common is modules["common"] for name in MODULES[1:])
+    return modules
+
+
+def own_names(module):
+    """The public names that a module does not merely import."""
+    with open(module.__file__, "rb") as file:
+        imports = [node for node in ast.parse(file.read()).body if isinstance(node, ast.Import | ast.ImportFrom)]
+    imported = {alias.asname or alias.name.partition(".")[0] for node in imports for alias in node.names}
+    return [name for name in vars(module) if name[0] != "_" and name not in imported]
+
+
+def assert_same_calls(old, new, where):
+    was, now = inspect.signature(old).parameters, inspect.signature(new).parameters
+    for place, (name, parameter) in enumerate(was.items()):
+        assert name in now, f"{where} has lost {name}"
+        assert (now[name].kind, now[name].default) == (parameter.kind, parameter.default), f"{where}: {name}"
+        assert parameter.kind > parameter.VAR_POSITIONAL or list(now).index(name) == place, f"{where}: {name} has moved"
+    for added in (now[name] for name in now if name not in was):
+        optional = added.default is not added.empty or added.kind in (added.VAR_POSITIONAL, added.VAR_KEYWORD)
+        assert optional, f"{where} now needs {added.name}"
+
+
+def assert_same_class(old, new, where):
+    assert_same_calls(old, new, where)  # of a dataclass or a NamedTuple, these are the fields in their order
+    for base in old.__mro__:
+        if base.__module__ not in MODULES:
+            assert issubclass(new, base), where
+            continue
+        for name, member in vars(base).items():
+            if name[0] != "_" or (name.endswith("__") and inspect.isfunction(member)):
+                assert hasattr(new, name), f"{where} has lost {name}"
+                assert callable(getattr(new, name)) == callable(getattr(old, name)), f"{where}.{name}"
+                if callable(getattr(old, name)):
+                    assert_same_calls(getattr(old, name), getattr(new, name), f"{where}.{name}")
+
+
+def command_lines(config):
+    """Every spelling of every released flag, and every choice."""
+    yield []
+    for action in HfArgumentParser(config, add_help=False)._actions:
+        value = str(action.default or {int: 1, float: 0.5}.get(action.type, "ascii"))
+        if action.choices:
+            values = [[str(choice)] for choice in action.choices]
+        elif action.nargs == "+":
+            values = [["3", "4"]]
+        else:
+            values = {0: [[]], "?": [[], ["true"], ["false"]]}.get(action.nargs, [[value]])
+        first, *aliases = action.option_strings
+        for words in [[first, *each] for each in values] + [[alias, *values[0]] for alias in aliases]:
+            yield words + ["--train_data", "a"] * (action.dest == "data_dir")
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_every_released_name_parameter_and_flag_is_kept(module, released):
+    was, now = released[module], importlib.import_module(module)
+    for name in own_names(was):
+        old, new, where = getattr(was, name), getattr(now, name), f"{module}.{name}"
+        if isinstance(old, types.GenericAlias) or not callable(old):
+            assert new == old or isinstance(old, TypeVar) or (name == "FORMAT" and new > old), where
+        else:
+            (assert_same_class if inspect.isclass(old) else assert_same_calls)(old, new, where)
+    for argv in command_lines(was.Config) if module != "common" else ():
+        if (module, argv[1:]) != ("t5_span", ["fp16"]):  # which it has always refused
+            old, new = vars(was.common.parse_flags(was.Config, "", argv)), common.parse_flags(now.Config, "", argv)
+            assert {name: getattr(new, name) for name in old} == old, argv
+
+
+def code_of(release, prelude=""):
+    """The options with which a job runs the released script on the released common.py."""
+    check = f"import common\nassert common.__file__ == {str(release / 'common.py')!r}, common.__file__\n"
+    return {"root": release, "prelude": check + prelude}
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "cache"),
+    [
+        ("grad_cache", "--chunk_sizes 3 2", "fresh"),
+        ("gpt2", "--dropout_mode random", "fresh"),
+        ("gpt2", "--dropout_mode agd --gen_steps 1", "released"),
+        ("t5", "", "fresh"),
+        ("pixels", "", "fresh"),
+    ],
+    ids=["grad_cache", "gpt2-random", "gpt2-agd", "t5", "pixels"],
+)
+def test_a_released_run_goes_on_as_it_would_have(name, flags, cache, release, assets, tmp_path):
+    job, flags = Job(name, assets), f"{flags} --dropout 0.1 --eval_steps 3 --resume --cache_dir"
+    whole, broken, stop = tmp_path / "whole", tmp_path / "broken", at_step(3, "os.kill(os.getpid(), signal.SIGTERM)")
+    job.run(whole, flags, tmp_path / "released", **code_of(release))
+    job.run(broken, flags, tmp_path / "released", **code_of(release, stop))
+    assert (broken / "STOPPED").read_text() == "3\n"
+    out = job.run(broken, flags, tmp_path / cache).out
+    assert "resumed from" in out and "start anew" not in out  # the digests of both splits are as they were
+    for key in ("loss", "valid_loss", "gen_grad_norm"):
+        expected, got = ({row["step"]: row[key] for row in metrics(folder, key)} for folder in (whole, broken))
+        assert 6 in expected or (key == "gen_grad_norm" and "agd" not in flags)
+        assert got == pytest.approx(expected, abs=1e-4) and got == pytest.approx(expected, rel=1e-4), key
+
+
+def test_a_released_pixel_model_writes_the_same(release, assets, tmp_path):
+    job, flags = Job("pixels", assets, valid=False), "--binary --monospace --head mixture --templates 16 --cache_dir"
+    job.run(tmp_path, flags, tmp_path / "cache", **code_of(release))
+    argv = ["--backbone_path", tmp_path / "final", "--prompt", "the cat ", "--output_dir"]
+    old = Ranks(job.script, [*argv, tmp_path / "old"], **code_of(release)).succeeds().out
+    new = Ranks(job.script, [*argv, tmp_path / "new"]).succeeds().out
+    text = old.partition("the picture is in")[0]
+    assert len(set(text.removeprefix("the cat "))) > 4 and new.startswith(text)
+    pictures = [Image.open(tmp_path / name / "continuation.png") for name in ("old", "new")]
+    assert pictures[0].size == pictures[1].size and pictures[0].tobytes() == pictures[1].tobytes()
