@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import time
 import zipfile
@@ -42,13 +43,14 @@ def test_killed_while_tokenising_saving_and_exporting(job, unbroken, tmp_path):
 
 
 def test_killed_at_random_instants(job, unbroken, tmp_path):
-    rng = random.Random(0)
-    for _ in range(3):
-        running = job.start(tmp_path, FLAGS, ranks=2)
-        wait_until(lambda running=running: "global batch" in running.out)
-        time.sleep(rng.uniform(0, 0.6))
+    rng, hold = random.Random(job.name), at_step(6, "time.sleep(150)")  # however late a kill is, work remains
+    for step in (2, 3, 4):  # a save, an evaluation and a save come next
+        running = job.start(tmp_path, FLAGS, ranks=2, prelude=hold)
+        wait_until(lambda r=running, step=step: re.search(f"step [{step}-5]/6", r.out) or not r.running)
+        time.sleep(rng.uniform(0, 0.02))
         running.send(signal.SIGKILL)
-        running.wait()
+        assert running.wait().status == -signal.SIGKILL, running.out + running.err
+        assert step <= len(metrics(tmp_path)) < 6 and not (tmp_path / "final").exists()
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 1, "lo')
     job.run(tmp_path, FLAGS, ranks=2)
