@@ -64,7 +64,10 @@ def test_the_tiled_loss_on_logits_far_from_zero(dtype, error, spread, monkeypatc
     scores = common.head_scores(hidden.detach(), head, targets, dtype)
     assert (scores[0] - losses).norm() < error * losses.norm()
     assert (scores[1] == (hidden @ head.T).argmax(1)).float().mean() >= (1 if dtype == torch.float32 else 0.95)
-    assert (scores[1] == targets).equal((hidden @ head.T).argmax(1) == targets)
+    likeliest = (hidden @ head.T).argmax(1)
+    answers = torch.cat([likeliest[:25], (likeliest[25:] + 1) % 70])  # 25 hits, then 25 misses
+    hits = common.head_scores(hidden.detach(), head, answers, dtype)[1] == answers
+    assert hits[:25].sum() >= (25 if dtype == torch.float32 else 23) and not hits[25:].any()
 
 
 def test_half_precision_files_give_fp32_weights(assets, tmp_path):
