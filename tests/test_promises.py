@@ -93,17 +93,22 @@ def test_gradient_checkpointing_changes_nothing(job, tmp_path):
 def test_ranks_hold_equal_weights_and_never_share_dropout(job, tmp_path):
     probe = f"""
 import torch, common
-save = common.Checkpoints.save
+save, masks = common.Checkpoints.save, set()
+def record(module, inputs, output):
+    if type(module).__name__.endswith("Dropout") and output.numel() >= 64 and not output.equal(inputs[0]):
+        masks.add(tuple((output.flatten()[:64] == 0).tolist()))  # equal seeds give equal starts, whatever the shapes
+torch.nn.modules.module.register_module_forward_hook(record)
 def probed(self, *arguments):
-    torch.save([self.model.state_dict(), torch.initial_seed()], f"{tmp_path}/rank{{rank}}.pt")
+    torch.save([self.model.state_dict(), list(masks)], f"{tmp_path}/rank{{rank}}.pt")
     save(self, *arguments)
 common.Checkpoints.save = probed
 """
     job = Job(job.name, job.model.parent, valid=False)
-    job.run(tmp_path, "--dropout_mode agd --gen_steps 1" * (job.name == "gpt2"), ranks=2, prelude=probe)
-    (weights, seed), (other_weights, other_seed) = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
+    flags = "--dropout 0.5" + " --dropout_mode agd --gen_steps 1" * (job.name == "gpt2")
+    job.run(tmp_path, flags, ranks=2, prelude=probe)
+    (weights, masks), (other_weights, other_masks) = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(weights, other_weights, rtol=0, atol=0)
-    assert seed != other_seed
+    assert min(len(masks), len(other_masks)) > 20 and not set(masks) & set(other_masks)
 
 
 def test_it_learns_in_bf16_and_leaves_what_is_documented(job, tmp_path):
