@@ -106,6 +106,21 @@ def test_a_trained_adversary_costs_more_than_random_masks_of_the_same_rate(gpt2)
     assert torch.stack([site.dropped for site in sites]).mean() == pytest.approx(0.1, abs=0.02)
 
 
+def test_the_script_moves_the_generator_uphill(assets, tmp_path):
+    job, text = Job("gpt2", assets, valid=False), tmp_path / "a.txt"
+    text.write_text(" ".join(tiny.WORDS * 20))
+    job.flags += ["--train_data", text, *"--micro_batch_size 7 --config_overrides n_layer=1".split()]
+    job.run(tmp_path / "trained", "--dropout_mode none --max_steps 40 --lr 1e-2")
+    losses = {}
+    for rate in ("0", "1e-2"):  # the model stands still, and both runs have the same batches and noise
+        flags = f"--dropout_mode agd --from_scratch false --lr 0 --gen_lr {rate} --max_steps 25"
+        job.run(tmp_path / rate, flags, "--model_name_or_path", tmp_path / "trained/final")
+        losses[rate] = np.array([row["loss"] for row in metrics(tmp_path / rate)])
+    cost = losses["1e-2"] / losses["0"]
+    assert cost[0] == 1 and cost[-10:].mean() > 1.2
+    assert np.mean([row["drop_rate"] for row in metrics(tmp_path / "1e-2")[-10:]]) == pytest.approx(0.1, abs=0.01)
+
+
 def test_agd_keeps_the_layout_promise_with_the_noise_held_fixed(assets, tmp_path):
     fixed = "import torch\ntorch.rand_like = lambda x: ((torch.arange(x[0].numel()) * 0.618 + 0.1) % 1).view_as(x[0])"
     for ranks, micro in ((1, 7), (3, 2)):
