@@ -1,7 +1,10 @@
-"""--compile, with a backend that counts graphs and runs them as they are."""
+"""--compile, with a backend that counts graphs and runs them as they are, and once with Inductor."""
+
+import shutil
 
 import pytest
-from launcher import checkpoint, metrics
+from launcher import checkpoint, gradient, metrics
+from tiny import Job
 
 COUNTING = """
 import torch
@@ -10,6 +13,12 @@ def backend(graph, inputs, options):
     return graph.forward
 compile = torch.compile
 torch.compile = lambda function, **options: compile(function, backend=backend, fullgraph=True, **options)
+"""
+# Scalar kernels, since probing for vector instructions and compiling their headers is slow.
+SCALAR = """
+from torch._inductor import config, cpu_vec_isa
+cpu_vec_isa.valid_vec_isa_list = list
+config.cpp_cache_precompile_headers = False
 """
 
 
@@ -23,3 +32,15 @@ def test_compiling_changes_nothing_and_new_lengths_need_no_new_graph(job, tmp_pa
     losses = [[row["loss"] for row in metrics(tmp_path / name)] for name in ("plain", "compiled")]
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
     assert list(checkpoint(tmp_path / "compiled")["model"]) == list(checkpoint(tmp_path / "plain")["model"])
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")
+def test_inductor_gives_the_same_dropout_loss_and_gradient(assets, tmp_path):
+    job, flags = Job("gpt2", assets, valid=False), "--dropout 0.3 --global_batch_size 2 --max_steps 1"
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    job.run(tmp_path / "plain", flags)
+    job.run(tmp_path / "compiled", flags, "--compile", env=env, prelude=SCALAR)
+    assert list(tmp_path.glob("kernels/**/*.so"))
+    assert metrics(tmp_path / "compiled")[0]["loss"] == pytest.approx(metrics(tmp_path / "plain")[0]["loss"], rel=1e-5)
+    expected = gradient(tmp_path / "plain")
+    assert (gradient(tmp_path / "compiled") - expected).norm() < 1e-4 * expected.norm()
