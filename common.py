@@ -1,23 +1,11 @@
-"""What is the same in every trainer and teaches nothing about a method.
+"""What is the same in every trainer and teaches nothing about a method. Nothing here calls back into a trainer.
 
-Each section stands on those above it, and none calls back into a trainer.
-
-Messages          say, fail, require, or_fail
-Flags             flag, Flags, parse_flags
-Ranks             World, join_ranks, on_rank_zero, to_device, StopFlag
-A step            seed_step, global_batch, micro_batches, learning_rate, due, require_finite
-Reading files     data_files, read_lines, read_rows, text_field
-Writing folders   whole_folder, remove
-The data cache    Cache, use_sample
-Models            load_config, load_tokenizer, load_model, pick_attention, compile_blocks, replicate, decay_groups
-Cross-entropy     HeadLoss, head_scores
-Checkpoints       Checkpoints
-The log           announce, Log
+First comes what a training loop needs: the flags, the ranks, a step's helpers, and the loss over a vocabulary.
+Below the ruled line is the machinery: messages, files, the data cache, models, checkpoints and the log.
 """
 
 import argparse
 import ast
-import atexit
 import ctypes
 import fcntl
 import functools
@@ -35,18 +23,17 @@ import shutil
 import signal
 import sys
 import sysconfig
+import textwrap
 import threading
 import time
-import uuid
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TypeVar
+from typing import Annotated, Any, BinaryIO, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_type_hints
 
 import numpy as np
 import torch
@@ -56,17 +43,286 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
-from transformers.activations import NewGELUActivation
 from transformers.hf_argparser import HfArg, HfArgumentParser
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 FORMAT = 1  # of run.json, checkpoints, caches and exports
 
 T = TypeVar("T")
+C = TypeVar("C", bound="Flags")
 
-# ---------------------------------------------------------------- Messages
+# ---------------------------------------------------------------- Flags
+
+# A flag of one of these types is refused unless it is at least the first number and below the second.
+Count = Annotated[int, 0, 2**64]
+Size = Annotated[int, 1, 2**24]
+Amount = Annotated[float, 0, math.inf]
+Share = Annotated[float, 0, 1]
+
+
+def flag(default: Any, help: str, *aliases: str) -> Any:
+    if isinstance(default, list):
+        return HfArg(default_factory=default.copy, help=help, aliases=list(aliases))
+    return HfArg(default=default, help=help, aliases=list(aliases))
+
+
+@dataclass
+class Flags:
+    """The flags of every trainer. Each trainer's Config adds its own, and restates those whose default differs."""
+
+    model_name_or_path: str = flag("", "Hugging Face model name or folder")
+    from_scratch: bool = flag(False, "take the model's shape, and not its weights")
+    config_overrides: str = flag("", "changes to the model's config, such as n_layer=4,n_embd=256")
+    train_data: list[str] = flag([], "files or folders; with none, a built-in sample")
+    valid_data: list[str] = flag([], "files or folders to evaluate on")
+    encoding: str = flag("utf-8", "encoding of the data files")
+    cache_dir: str = flag("~/.cache/reference-trainers", "where prepared data is kept")
+    output_dir: str = flag("out", "where the run's files go")
+    resume: bool = flag(False, "continue from the newest checkpoint, if there is one")
+    seed: Count = flag(42, "decides initial weights, sample order and all noise")
+    max_steps: Count | None = flag(None, "length of the run; 0 only evaluates")
+    global_batch_size: int = flag(0, "examples in a step, over all ranks")
+    lr: Amount = flag(1e-4, "peak learning rate")
+    warmup: Amount = flag(0.1, "a fraction of the run below 1, a number of steps from 1 up")
+    weight_decay: Amount = flag(0.01, "decay of matrices; biases and norms have none")
+    max_grad_norm: Amount = flag(1.0, "clip the gradient to this norm; 0 does not clip")
+    dropout: Share | None = flag(None, "dropout rate; by default the model's own")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto is bf16 where the hardware has it")
+    compile: bool = flag(False, "torch.compile the model's blocks")
+    gradient_checkpointing: bool = flag(False, "recompute activations to save memory")
+    log_steps: Count = flag(10, "steps between training rows")
+    eval_steps: Count = flag(1000, "steps between evaluations; 0 is only at the start and the end")
+    save_steps: Count = flag(1000, "steps between checkpoints; 0 is only at the end")
+    keep_checkpoints: Count = flag(3, "checkpoints to keep; 0 keeps all")
+    report_to: list[str] = flag([], "trackers that get the metrics: wandb, tensorboard or both")
+    given: tuple[str, ...] = field(default=(), init=False)  # the flags that stood on the command line
+
+    def __post_init__(self) -> None:
+        _check_flags(self)
+
+    def at_least(self, low: float, names: str | Sequence[str]) -> None:
+        for name in _names(names):
+            _require_within(self, name, low, math.inf)
+
+
+# ---------------------------------------------------------------- Ranks
+
+_started_groups: list[Any] = []  # process groups that are ours to end
+
+
+class World(NamedTuple):
+    rank: int
+    size: int
+    device: torch.device
+    dtype: torch.dtype  # of matrix products; weights are always fp32
+
+
+def join_ranks(cfg: Flags, tf32: bool = True) -> World:
+    """Start the process group. A lone process gets a group of one, so that no trainer needs a second path."""
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        require(device.index < torch.cuda.device_count(), "this node has more ranks than GPUs; start fewer")
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    else:
+        device = torch.device("cpu")
+        keep_freed_memory()
+    if "RANK" in os.environ:
+        store, rank, size = next(dist.rendezvous("env://"))
+        # torchrun keeps one store over restarts, and the addresses of the dead ranks are still in it.
+        store = dist.PrefixStore(f"restart{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    else:
+        require(os.environ.get("WORLD_SIZE", "1") == "1", "WORLD_SIZE is set and RANK is not; launch with torchrun")
+        store, rank, size = dist.HashStore(), 0, 1
+    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    patience = timedelta(minutes=30)  # the others wait while rank 0 saves, and NCCL would give it ten
+    dist.init_process_group(backend, timeout=patience, store=store, rank=rank, world_size=size, device_id=device_id)
+    # The reference also makes the group outlive DDP, which can hang the process if it is the last to let go.
+    _started_groups.append(dist.group.WORLD)
+    return World(rank, size, device, pick_dtype(cfg.precision, device))
+
+
+def replicate(model: nn.Module, world: World) -> DistributedDataParallel:
+    """DDP that sums gradients, since trainers divide by the global count themselves, and sums them reproducibly."""
+
+    def add_up(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        # DDP's own mean would round differently in a process's first step than in later ones.
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+    # DDP rearranges its buckets after its first step, unless it looks for unused parameters. From three ranks up
+    # that changes the order of the sum, and so the last bits of the step after a resume.
+    fixed_buckets = world.device.type == "cpu" and world.size > 2
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=fixed_buckets)
+    ddp.register_comm_hook(None, add_up)
+    return ddp
+
+
+def to_device(array: Any, device: torch.device) -> Tensor:
+    """A copy that the host does not wait for."""
+    tensor = torch.as_tensor(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class StopFlag:
+    """Raised by SIGTERM or SIGUSR1, which ask a run to save and leave."""
+
+    def __init__(self) -> None:
+        self.raised = False
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda *_: setattr(self, "raised", True))
+
+    def on_any_rank(self, world: World) -> bool:
+        """A signal may reach one rank alone, yet all have to stop at the same step. So all of them ask."""
+        votes = to_device([float(self.raised)], world.device)
+        dist.all_reduce(votes)
+        return votes.item() > 0
+
+
+# ---------------------------------------------------------------- A step
+
+
+def seed_step(seed: int, step: int, rank: int) -> None:
+    """Dropout is seeded anew in each step, so checkpoints need no generator state."""
+    torch.manual_seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1, np.uint64)[0]))
+
+
+@functools.lru_cache(maxsize=2)
+def epoch_order(seed: int, epoch: int, examples: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(examples)
+
+
+def global_batch(seed: int, step: int, batch_size: int, examples: int) -> list[tuple[int, int]]:
+    """The (epoch, example) pairs of a step: the next slice of an endless row of shuffled epochs."""
+    places = [divmod(place, examples) for place in range((step - 1) * batch_size, step * batch_size)]
+    return [(epoch, int(epoch_order(seed, epoch, examples)[index])) for epoch, index in places]
+
+
+def micro_batches(batch: Sequence[T], size: int, world: World) -> list[tuple[list[T], Tensor]]:
+    """This rank's share in pieces, each with weights. A short rank repeats a row at weight 0, so that none waits."""
+    mine = list(batch[world.rank :: world.size])
+    filler = math.ceil(len(batch) / world.size) - len(mine)
+    rows = mine + [batch[0]] * filler
+    weights = to_device([1.0] * len(mine) + [0.0] * filler, world.device)
+    return list(zip(batched(rows, size), weights.split(size), strict=True))
+
+
+def learning_rate(step: int, steps: int, warmup: float, peak: float, floor: float) -> float:
+    """Linear warm-up, already above zero at step 1; then a cosine that reaches `floor` at the last step."""
+    warmup = round(warmup * steps if warmup < 1 else warmup)
+    if step <= warmup:
+        return peak * step / warmup
+    angle = math.pi * (step - warmup - 1) / max(1, steps - warmup - 1)
+    return floor + (peak - floor) * (1 + math.cos(angle)) / 2
+
+
+def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[dict[str, Any]]:
+    trained = [p for p in parameters if p.requires_grad]
+    return [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+
+
+def due(step: int, every: int, steps: int) -> bool:
+    return step == steps or (every > 0 and step % every == 0)
+
+
+def require_finite(step: int, grad_norm: float, scaler: torch.amp.GradScaler) -> None:
+    """With loss scaling an overflow is routine, and the scaler skips the step; a scale that has collapsed is not."""
+    if not math.isfinite(grad_norm) and (not scaler.is_enabled() or scaler.get_scale() <= 2**-10):
+        fail(f"the gradient of step {step} is not finite; stopped before the update. Lower --lr, then --resume")
+
+
+# ---------------------------------------------------------------- The loss over a vocabulary
+
+LOGITS_AT_ONCE = {"cpu": 2**26, "cuda": 2**28}
+
+
+class HeadLoss(torch.autograd.Function):
+    """sum(weights * cross_entropy(hidden @ head.T, targets)), for hidden (N, D) and head (V, D).
+
+    The gradient is taken in the forward pass, while a tile of logits is at hand, so no logits are kept or recomputed.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+        matrix = vocabulary_matrix(head, dtype)
+        loss, d_hidden, d_head = head.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(head)
+        tiles = logit_tiles(hidden, matrix, len(head), targets, weights, d_hidden)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for logits, rows, target, weight, d_rows in tiles:
+                p = logits.softmax(dim=1)
+                loss += (weight * cross_entropy(logits, p, target)).sum()
+                # Turn p into the logits' gradient, which is p - 1 at the target and p elsewhere. In bf16, p - 1 rounds
+                # to 0 for a confident model. Since p sums to 1, negating the sum of the other words' p is as good.
+                at_target = torch.arange(len(p), device=p.device), target
+                p[at_target] = p.new_zeros(())
+                p[at_target] = -p.sum(dim=1)
+                d_rows.copy_(weight[:, None] * (p @ matrix))
+                d_matrix = p.T @ (weight[:, None] * rows).to(dtype)
+                for total, part in row_blocks(d_head, d_matrix[: len(head)]):
+                    total += part
+        ctx.gradients = [d_hidden, d_head]
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> Any:  # type: ignore[override]
+        if not ctx.gradients:
+            raise RuntimeError("HeadLoss gives its gradients away to save memory; for a second backward, run it again")
+        d_hidden, d_head = ctx.gradients
+        ctx.gradients = None
+        return d_hidden.mul_(scale), d_head.mul_(scale), None, None, None
+
+
+def head_scores(hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """For evaluation: each row's cross-entropy, and its likeliest word."""
+    losses, likeliest = [], []
+    for logits, _, target in logit_tiles(hidden, vocabulary_matrix(head, dtype), len(head), targets):
+        losses.append(cross_entropy(logits, logits.softmax(dim=1), target))
+        likeliest.append(logits.argmax(dim=1))
+    return torch.cat(losses), torch.cat(likeliest)
+
+
+def vocabulary_matrix(head: Tensor, dtype: torch.dtype) -> Tensor:
+    """The output layer (V, D) in `dtype`, with zero rows up to a multiple of 64, at which matrix products are fastest.
+
+    Taking away the mean row changes no softmax. It does matter: GPT-2's logits lie near -100, where bf16 steps by 0.5.
+    """
+    matrix = head.new_empty(math.ceil(len(head) / 64) * 64, head.shape[1], dtype=dtype)
+    matrix[len(head) :] = 0
+    mean = head.detach().mean(dim=0)
+    for rows, centred in row_blocks(head.detach(), matrix[: len(head)]):
+        torch.sub(rows, mean, out=centred)
+    return matrix
+
+
+def logit_tiles(hidden: Tensor, matrix: Tensor, words: int, *beside: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Yield the logits of a few rows of `hidden` (N, D), those rows, and the same rows of each of `beside`."""
+    tiles = math.ceil(len(hidden) * len(matrix) / LOGITS_AT_ONCE[hidden.device.type])
+    splits = [tensor.tensor_split(tiles) for tensor in (hidden.to(matrix.dtype), *beside)]
+    for rows, *rest in zip(*splits, strict=True):
+        logits = rows @ matrix.T
+        logits[:, words:].fill_(-math.inf)  # the rows that pad the vocabulary
+        yield logits, rows, *rest
+
+
+def cross_entropy(logits: Tensor, p: Tensor, targets: Tensor) -> Tensor:
+    """In fp32, given the softmax `p`: log(sum(exp)) is the top logit less log(top p), which cannot underflow."""
+    return logits.amax(1).float() - p.amax(1).float().log() - logits.gather(1, targets[:, None])[:, 0]
+
+
+def row_blocks(*matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """For arithmetic that mixes precisions. A CPU first converts a whole operand, which is slow unless it is small."""
+    rows = 2048 if matrices[0].device.type == "cpu" else len(matrices[0])
+    return zip(*(matrix.split(rows) for matrix in matrices), strict=True)
+
+
+# ======================================================================================================================
+# You may stop reading here. The rest is machinery: it decides nothing about a step.
+# ======================================================================================================================
+
+# ---------------------------------------------------------------- Messages and the command line
 
 
 def say(message: str) -> None:
@@ -101,70 +357,48 @@ def or_fail(errors: Any, problem: str, cure: str = "") -> Iterator[None]:
         fail(f"{problem}: {str(getattr(error, 'strerror', None) or error)[:400]}" + (cure and f"; {cure}"))
 
 
-# ---------------------------------------------------------------- Flags
+def _names(names: str | Sequence[str]) -> Sequence[str]:
+    return names.split() if isinstance(names, str) else names
 
 
-def flag(default: Any, help: str, *aliases: str) -> Any:
-    if isinstance(default, list):
-        return HfArg(default_factory=default.copy, help=help, aliases=list(aliases))
-    return HfArg(default=default, help=help, aliases=list(aliases))
+def _require_within(cfg: Flags, name: str, low: float, high: float) -> None:
+    value, limit = getattr(cfg, name), "" if high == math.inf else f" and below {high:,}"
+    require(value is None or low <= value < high, f"--{name} must be at least {low}{limit}, not {value}")
 
 
-@dataclass
-class Flags:
-    """The flags of every trainer. Each trainer's Config adds its own, and restates those whose default differs."""
-
-    model_name_or_path: str = flag("", "Hugging Face model name or folder")
-    from_scratch: bool = flag(False, "take the model's shape, and not its weights")
-    config_overrides: str = flag("", "changes to the model's config, such as n_layer=4,n_embd=256")
-    train_data: list[str] = flag([], "files or folders; with none, a built-in sample")
-    valid_data: list[str] = flag([], "files or folders to evaluate on")
-    encoding: str = flag("utf-8", "encoding of the data files")
-    cache_dir: str = flag("~/.cache/reference-trainers", "where prepared data is kept")
-    output_dir: str = flag("out", "where the run's files go")
-    resume: bool = flag(False, "continue from the newest checkpoint, if there is one")
-    seed: int = flag(42, "decides initial weights, sample order and all noise")
-    max_steps: int | None = flag(None, "length of the run; 0 only evaluates")
-    global_batch_size: int = flag(0, "examples in a step, over all ranks")
-    lr: float = flag(1e-4, "peak learning rate")
-    warmup: float = flag(0.1, "a fraction of the run below 1, a number of steps from 1 up")
-    weight_decay: float = flag(0.01, "decay of matrices; biases and norms have none")
-    max_grad_norm: float = flag(1.0, "clip the gradient to this norm; 0 does not clip")
-    dropout: float | None = flag(None, "dropout rate; by default the model's own")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto is bf16 where the hardware has it")
-    compile: bool = flag(False, "torch.compile the model's blocks")
-    gradient_checkpointing: bool = flag(False, "recompute activations to save memory")
-    log_steps: int = flag(10, "steps between training rows")
-    eval_steps: int = flag(1000, "steps between evaluations; 0 is only at the start and the end")
-    save_steps: int = flag(1000, "steps between checkpoints; 0 is only at the end")
-    keep_checkpoints: int = flag(3, "checkpoints to keep; 0 keeps all")
-    report_to: list[str] = field(
-        default_factory=list, metadata={"choices": ["wandb", "tensorboard"], "help": "trackers that get the metrics"}
-    )
-    given: tuple[str, ...] = field(default=(), init=False)  # the flags that stood on the command line
-
-    def __post_init__(self) -> None:
-        self.at_least(0, "seed max_steps lr warmup weight_decay max_grad_norm dropout")
-        self.at_least(0, "log_steps eval_steps save_steps keep_checkpoints")
-        require((self.dropout or 0) < 1, "--dropout must be below 1")
-        with or_fail(LookupError, "--encoding", "try utf-8, utf-16, gb18030 or cp1252"):
-            "".encode(self.encoding)
-
-    def at_least(self, low: float, names: str) -> None:
-        for name in names.split():
-            value = getattr(self, name)
-            require(value is None or low <= value < math.inf, f"--{name} must be at least {low}, not {value}")
+def _check_flags(cfg: Flags) -> None:
+    for config in (Flags, type(cfg)):
+        for name, hint in get_type_hints(config, include_extras=True).items():
+            for kind in (hint, *get_args(hint)):  # it may stand in a union with None
+                if kind in (Count, Size, Amount, Share):
+                    _require_within(cfg, name, *kind.__metadata__)
+    require(set(cfg.report_to) <= {"wandb", "tensorboard"}, "--report_to takes wandb, tensorboard or both")
+    with or_fail(LookupError, "--encoding", "try utf-8, utf-16, gb18030 or cp1252"):
+        "".encode(cfg.encoding)
 
 
-C = TypeVar("C", bound=Flags)
+def _help(config: type[Flags], groups: dict[str, Sequence[str]]) -> Iterator[str]:
+    """Each flag with its default, under the first title that lists it."""
+    flags = {entry.name: entry for entry in fields(config) if entry.init}
+    first = ("model_name_or_path", "train_data", "valid_data", "output_dir", "max_steps", "global_batch_size", "lr")
+    logs = ("resume", "log_steps", "eval_steps", "save_steps", "keep_checkpoints", "report_to")
+    for title, names in {"A first run": first, **groups, "Logs and checkpoints": logs, "More": list(flags)}.items():
+        yield f"\n{title}:"
+        for entry in (flags.pop(name) for name in names if name in flags):
+            default = entry.default if isinstance(entry.default, str | float | int) else ""
+            choices = ", ".join(str(choice) for choice in get_args(entry.type) if isinstance(choice, str | int))
+            notes = [f"[{choices}]"] if choices else []
+            notes += [f"(or {alias})" for alias in entry.metadata.get("aliases", [])]
+            line = " ".join([f"  --{entry.name} {default}".ljust(40), entry.metadata.get("help", ""), *notes])
+            yield textwrap.fill(line, 120, subsequent_indent=" " * 41)
 
 
-def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | None = None) -> C:
-    class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter): ...
-
-    parser = HfArgumentParser(config, description=description, formatter_class=Help, allow_abbrev=False)
+def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | None = None, groups: Any = None) -> C:
+    """`groups` maps titles in --help to names of flags."""
+    parser = HfArgumentParser(config, allow_abbrev=False)
+    parser.format_help = lambda: "\n".join([description or "", *_help(config, groups or {}), ""])
     parser.error = lambda message: fail(f"{message} (--help lists the flags)")
-    unset = argparse.Namespace(**{f.name: None for f in fields(config)})  # argparse leaves these as they are
+    unset = argparse.Namespace(**{entry.name: None for entry in fields(config)})  # argparse leaves these as they are
     given = {name: value for name, value in vars(parser.parse_args(argv, unset)).items() if value is not None}
     cfg = config(**given)
     cfg.given = tuple(given)
@@ -173,145 +407,7 @@ def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | 
     return cfg
 
 
-# ---------------------------------------------------------------- Ranks
-
-
-class World(NamedTuple):
-    rank: int
-    size: int
-    device: torch.device
-    dtype: torch.dtype  # of matrix products; weights are always fp32
-
-
-def has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    if hasattr(torch.cpu, "get_capabilities"):
-        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return torch.cpu._is_avx512_bf16_supported()  # older torch
-
-
-def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "fp16" and device.type == "cpu":
-        say("notice: fp16 is very slow on a CPU; using --precision auto")
-        precision = "auto"
-    if precision == "auto":
-        precision = "bf16" if has_bf16(device) else "fp32"
-    if precision == "bf16" and not has_bf16(device):
-        say("notice: this hardware has no bf16 arithmetic; --precision fp32 would be several times faster")
-    return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
-
-
-def keep_freed_memory() -> None:
-    """glibc gives freed tensors back to the system, and mapping their pages anew takes a fifth of a CPU's step."""
-    mmap_threshold, trim_threshold, libc = -3, -1, ctypes.CDLL(None)
-    if platform.libc_ver()[0] == "glibc" and libc.mallopt(mmap_threshold, 200 * 2**20):  # larger ones would fragment
-        libc.mallopt(trim_threshold, -1)
-
-
-def join_ranks(cfg: Flags, tf32: bool = True) -> World:
-    """Start the process group. A lone process gets a group of one, so that no trainer needs a second path."""
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        require(device.index < torch.cuda.device_count(), "this node has more ranks than GPUs; start fewer")
-        torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high" if tf32 else "highest")
-    else:
-        device = torch.device("cpu")
-        keep_freed_memory()
-    if "RANK" in os.environ:
-        store, rank, size = next(dist.rendezvous("env://"))
-        # torchrun keeps one store over restarts, and the addresses of the dead ranks are still in it.
-        store = dist.PrefixStore(f"restart{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    else:
-        require(os.environ.get("WORLD_SIZE", "1") == "1", "WORLD_SIZE is set and RANK is not; launch with torchrun")
-        store, rank, size = dist.HashStore(), 0, 1
-    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-    patience = timedelta(minutes=30)  # the others wait while rank 0 saves, and NCCL would give it ten
-    dist.init_process_group(backend, timeout=patience, store=store, rank=rank, world_size=size, device_id=device_id)
-    return World(rank, size, device, pick_dtype(cfg.precision, device))
-
-
-def on_rank_zero(function: Callable[..., T]) -> Callable[..., T]:
-    """Every rank calls, rank 0 does the work, and all get its result. If it fails, all leave, not just rank 0."""
-
-    @functools.wraps(function)
-    def shared(*arguments: Any, **keywords: Any) -> T:
-        outcome: list[Any] = [None]
-        try:
-            outcome[0] = function(*arguments, **keywords) if dist.get_rank() == 0 else None
-        except SystemExit as leaving:
-            outcome[0] = leaving
-        dist.broadcast_object_list(outcome)
-        if isinstance(outcome[0], SystemExit):
-            raise outcome[0]
-        return outcome[0]
-
-    return shared
-
-
-def to_device(array: Any, device: torch.device) -> Tensor:
-    """A copy that the host does not wait for."""
-    tensor = torch.as_tensor(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
-class StopFlag:
-    """Raised by SIGTERM or SIGUSR1. Trainers add it to the step's all-reduce, so that all ranks stop at one step."""
-
-    def __init__(self) -> None:
-        self.raised = False
-        for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, lambda *_: setattr(self, "raised", True))
-
-
-# ---------------------------------------------------------------- A step
-
-
-def seed_step(seed: int, step: int, rank: int) -> None:
-    """Dropout is seeded anew in each step, so checkpoints need no generator state."""
-    torch.manual_seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1, np.uint64)[0]))
-
-
-@functools.lru_cache(maxsize=2)
-def epoch_order(seed: int, epoch: int, examples: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(examples)
-
-
-def global_batch(seed: int, step: int, batch_size: int, examples: int) -> list[tuple[int, int]]:
-    """The (epoch, example) pairs of a step: the next slice of an endless row of shuffled epochs."""
-    places = (divmod(place, examples) for place in range((step - 1) * batch_size, step * batch_size))
-    return [(epoch, int(epoch_order(seed, epoch, examples)[index])) for epoch, index in places]
-
-
-def micro_batches(batch: Sequence[T], size: int, world: World) -> list[tuple[list[T], Tensor]]:
-    """This rank's share in pieces, each with weights. A short rank repeats a row at weight 0, so that none waits."""
-    mine = list(batch[world.rank :: world.size])
-    filler = math.ceil(len(batch) / world.size) - len(mine)
-    weights = to_device([1.0] * len(mine) + [0.0] * filler, world.device)
-    return list(zip(batched(mine + [batch[0]] * filler, size), weights.split(size), strict=True))
-
-
-def learning_rate(step: int, steps: int, warmup: float, peak: float, floor: float) -> float:
-    """Linear warm-up, already above zero at step 1; then a cosine that reaches `floor` at the last step."""
-    warmup = round(warmup * steps if warmup < 1 else warmup)
-    if step <= warmup:
-        return peak * step / warmup
-    return floor + (peak - floor) * (1 + math.cos(math.pi * (step - warmup - 1) / max(1, steps - warmup - 1))) / 2
-
-
-def due(step: int, every: int, steps: int) -> bool:
-    return step == steps or (every > 0 and step % every == 0)
-
-
-def require_finite(step: int, grad_norm: float, scaler: torch.amp.GradScaler) -> None:
-    """With loss scaling an overflow is routine, and the scaler skips the step; a scale that has collapsed is not."""
-    if not math.isfinite(grad_norm) and not (scaler.is_enabled() and scaler.get_scale() > 2**-10):
-        fail(f"the gradient of step {step} is not finite; stopped before the update. Lower --lr, then --resume")
-
-
 # ---------------------------------------------------------------- Reading files
-
 
 MAX_LINE = 16_000_000  # characters in one line or row
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
@@ -365,7 +461,7 @@ def read_lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[tup
                 yield where, line
     except UnicodeError:
         fail(f"{path}: {wrong_encoding}")
-    except (OSError, EOFError, zlib.error) as error:
+    except Exception as error:  # each decompressor has errors of its own
         fail(f"{path}: cannot be read: {error}")
     require(not empty, f"{path}:1: the file is empty; fill it or leave it out")
 
@@ -433,7 +529,7 @@ def text_batches(records: Iterable[T]) -> Iterator[list[T]]:
         yield group
 
 
-# ---------------------------------------------------------------- Writing folders
+# ---------------------------------------------------------------- Whole folders, and the data cache
 
 
 def sync(path: Path) -> None:
@@ -469,9 +565,6 @@ def whole_folder(folder: Path) -> Iterator[Path]:
         fail(f"could not write {folder}: {cause}; free some space there and run again")
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-# ---------------------------------------------------------------- The data cache
 
 
 @contextmanager
@@ -572,7 +665,33 @@ def use_sample(cfg: Flags, name: str, rows: Iterable[dict[str, str]]) -> None:
     cfg.valid_data = cfg.valid_data or [str(folder / "valid.jsonl")]
 
 
-# ---------------------------------------------------------------- Models
+# ---------------------------------------------------------------- Hardware and models
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if hasattr(torch.cpu, "get_capabilities"):
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.cpu._is_avx512_bf16_supported()  # older torch
+
+
+def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "fp16" and device.type == "cpu":
+        say("notice: fp16 is very slow on a CPU; using --precision auto")
+        precision = "auto"
+    if precision == "auto":
+        precision = "bf16" if has_bf16(device) else "fp32"
+    if precision == "bf16" and not has_bf16(device):
+        say("notice: this hardware has no bf16 arithmetic; --precision fp32 would be several times faster")
+    return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+
+def keep_freed_memory() -> None:
+    """glibc gives freed tensors back to the system, and mapping their pages anew takes a fifth of a CPU's step."""
+    mmap_threshold, trim_threshold, libc = -3, -1, ctypes.CDLL(None)
+    if platform.libc_ver()[0] == "glibc" and libc.mallopt(mmap_threshold, 200 * 2**20):  # larger ones would fragment
+        libc.mallopt(trim_threshold, -1)
 
 
 def loading(cfg: Flags) -> Any:
@@ -627,7 +746,7 @@ def load_model(cfg: Flags, auto_class: Any, config: Any) -> Any:
             enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # renamed
             enable({"use_reentrant": False})
     for module in list(model.modules()):
-        if isinstance(getattr(module, "act", None), NewGELUActivation):
+        if isinstance(getattr(module, "act", None), transformers.activations.NewGELUActivation):
             module.act = nn.GELU("tanh")  # the same function in one kernel, not eight
     return model.train()
 
@@ -640,23 +759,33 @@ def unchecked_mask(build: Callable[..., Any], **options: Any) -> Any:
 
 
 def pick_attention(cfg: Flags, config: Any, world: World, length: int | None) -> None:
-    """Set the fastest attention of transformers for causal rows of one `length`, or with None for padded rows."""
-    if config._attn_implementation:  # the user has chosen
-        return
-    # Eager attention rounds its scores to bf16. A trained GPT-2's pass 128, where they would go in steps of 1.
+    """Set the fastest attention of transformers for causal rows of one `length`, or with None for padded rows.
+
+    It goes under a name of our own, so that other models in the process keep the stock masks.
+    """
+    if config._attn_implementation or type(config) not in transformers.MODEL_MAPPING:
+        return  # the user has chosen, or the model will be refused
+    model_class = transformers.MODEL_MAPPING[type(config)]
+    code = vars(sys.modules[model_class.__module__])
+    # On short rows a CPU's fused bf16 kernel takes two or three times as long as eager attention. But that rounds its
+    # scores to bf16, and a trained GPT-2's pass 128, where they would go in steps of 1.
     eager_suits = length is None or (cfg.from_scratch and length <= 600)
-    if world.device.type == "cpu" and world.dtype == torch.bfloat16 and eager_suits:
-        # On short rows a CPU's fused bf16 kernel takes two or three times as long. An fp32 mask would widen the scores.
-        transformers.AttentionMaskInterface.register("eager", lambda **kw: eager_mask(**kw | {"dtype": world.dtype}))
-        config._attn_implementation = "eager"
-    elif length:
-        # "sdpa" looks at its inputs to see whether it needs a mask, and the host waits. A new name never gets one.
-        transformers.AttentionInterface.register("sdpa_unmasked", sdpa_attention_forward)
+    eager = world.device.type == "cpu" and world.dtype == torch.bfloat16 and eager_suits
+    if not {"ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"} <= code.keys() or not model_class._supports_sdpa:
+        config._attn_implementation = "eager" if eager else None  # such a model knows only the stock names
+        return
+    name = config._attn_implementation = f"eager_bf16_{config.model_type}" if eager else "sdpa_unchecked"
+    attention = code["eager_attention_forward"] if eager else code["ALL_ATTENTION_FUNCTIONS"]["sdpa"]
+    build = (lambda **options: eager_mask(**options | {"dtype": torch.bfloat16})) if eager else sdpa_mask
+    transformers.AttentionInterface.register(name, attention)
+    transformers.AttentionMaskInterface.register(name, functools.partial(unchecked_mask, build))
+
+
+def skip_masks(config: Any) -> None:
+    """Promise that a causal model will get no padding. The host then need not wait to see whether it needs a mask."""
+    if config._attn_implementation == "sdpa_unchecked":  # a name with no mask function of its own never gets a mask
+        transformers.AttentionInterface.register("sdpa_unmasked", transformers.AttentionInterface()["sdpa"])
         config._attn_implementation = "sdpa_unmasked"
-    else:
-        transformers.AttentionMaskInterface.register("sdpa", functools.partial(unchecked_mask, sdpa_mask))
-        transformers.AttentionMaskInterface.register("eager", functools.partial(unchecked_mask, eager_mask))
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
 
 
 def compile_blocks(model: nn.Module, dynamic: bool | None = None) -> None:
@@ -669,108 +798,25 @@ def compile_blocks(model: nn.Module, dynamic: bool | None = None) -> None:
         block.compile(dynamic=dynamic, options={"fallback_random": True})
 
 
-def replicate(model: nn.Module, world: World) -> DistributedDataParallel:
-    """DDP that sums gradients, since trainers divide by the global count themselves, and sums them reproducibly."""
-
-    def add_up(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        # DDP's own mean would round differently in a process's first step than in later ones.
-        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
-
-    # DDP rearranges its buckets after its first step, unless it looks for unused parameters. From three ranks up
-    # that changes the order of the sum, and so the last bits of the step after a resume.
-    fixed_buckets = world.device.type == "cpu" and world.size > 2
-    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=fixed_buckets)
-    ddp.register_comm_hook(None, add_up)
-    return ddp
-
-
-def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[dict[str, Any]]:
-    trained = [p for p in parameters if p.requires_grad]
-    return [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-
-
-# ---------------------------------------------------------------- Cross-entropy
-
-LOGITS_AT_ONCE = {"cpu": 2**26, "cuda": 2**28}
-
-
-def row_blocks(*matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """For arithmetic that mixes precisions. A CPU first converts a whole operand, which is slow unless it is small."""
-    rows = 2048 if matrices[0].device.type == "cpu" else len(matrices[0])
-    return zip(*(matrix.split(rows) for matrix in matrices), strict=True)
-
-
-def vocabulary_matrix(head: Tensor, dtype: torch.dtype) -> Tensor:
-    """The output layer (V, D) in `dtype`, with zero rows up to a multiple of 64, at which matrix products are fastest.
-
-    Taking away the mean row changes no softmax. It does matter: GPT-2's logits lie near -100, where bf16 steps by 0.5.
-    """
-    matrix = head.new_empty(math.ceil(len(head) / 64) * 64, head.shape[1], dtype=dtype)
-    matrix[len(head) :] = 0
-    mean = head.detach().mean(dim=0)
-    for rows, centred in row_blocks(head.detach(), matrix[: len(head)]):
-        torch.sub(rows, mean, out=centred)
-    return matrix
-
-
-def logit_tiles(hidden: Tensor, matrix: Tensor, words: int, *beside: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Yield the logits of a few rows of `hidden` (N, D), those rows, and the same rows of each of `beside`."""
-    tiles = math.ceil(len(hidden) * len(matrix) / LOGITS_AT_ONCE[hidden.device.type])
-    for rows, *rest in zip(*(part.tensor_split(tiles) for part in (hidden.to(matrix.dtype), *beside)), strict=True):
-        logits = rows @ matrix.T
-        logits[:, words:].fill_(-math.inf)
-        yield logits, rows, *rest
-
-
-def cross_entropy(logits: Tensor, p: Tensor, targets: Tensor) -> Tensor:
-    """In fp32, given the softmax `p`: log(sum(exp)) is the top logit less log(top p), which cannot underflow."""
-    return logits.amax(1).float() - p.amax(1).float().log() - logits.gather(1, targets[:, None])[:, 0]
-
-
-class HeadLoss(torch.autograd.Function):
-    """sum(weights * cross_entropy(hidden @ head.T, targets)), for hidden (N, D) and head (V, D).
-
-    The gradient is taken in the forward pass, while a tile of logits is at hand, so no logits are kept or recomputed.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-        matrix = vocabulary_matrix(head, dtype)
-        loss, d_hidden, d_head = head.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(head)
-        tiles = logit_tiles(hidden, matrix, len(head), targets, weights, d_hidden)
-        with torch.autocast(hidden.device.type, enabled=False):
-            for logits, rows, target, weight, d_rows in tiles:
-                p = logits.softmax(dim=1)
-                loss += (weight * cross_entropy(logits, p, target)).sum()
-                # The gradient is p, less one at the target. There, minus the rest is the same and does not cancel.
-                own = torch.arange(len(p), device=p.device), target  # scatter_ would copy a CPU's bf16 tile
-                p[own] = p.new_zeros(())
-                p[own] = -p.sum(dim=1)
-                d_rows.copy_(weight[:, None] * (p @ matrix))
-                for total, part in row_blocks(d_head, (p.T @ (weight[:, None] * rows).to(dtype))[: len(head)]):
-                    total += part
-        ctx.gradients = d_hidden, d_head
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> Any:  # type: ignore[override]
-        (d_hidden, d_head), ctx.gradients = ctx.gradients, None
-        return d_hidden.mul_(scale), d_head.mul_(scale), None, None, None
-
-
-def head_scores(hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """For evaluation: each row's cross-entropy, and its likeliest word."""
-    losses, likeliest = [], []
-    for logits, _, target in logit_tiles(hidden, vocabulary_matrix(head, dtype), len(head), targets):
-        losses.append(cross_entropy(logits, logits.softmax(dim=1), target))
-        likeliest.append(logits.argmax(dim=1))
-    return torch.cat(losses), torch.cat(likeliest)
-
-
 # ---------------------------------------------------------------- Checkpoints
+
+
+def on_rank_zero(function: Callable[..., T]) -> Callable[..., T]:
+    """Every rank calls, rank 0 does the work, and all get its result. If it fails, all leave, not just rank 0."""
+
+    @functools.wraps(function)
+    def shared(*arguments: Any, **keywords: Any) -> T:
+        outcome: list[Any] = [None]
+        try:
+            outcome[0] = function(*arguments, **keywords) if dist.get_rank() == 0 else None
+        except SystemExit as leaving:
+            outcome[0] = leaving
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], SystemExit):
+            raise outcome[0]
+        return outcome[0]
+
+    return shared
 
 
 def distinct_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -828,9 +874,9 @@ class Checkpoints:
     `digests`. It may change `judge`, which says what its scores measure, and then the best score so far is forgotten.
     """
 
-    def __init__(self, cfg: Flags, world: World, fixed: str, judge: object, **digests: str) -> None:
+    def __init__(self, cfg: Flags, world: World, fixed: str | Sequence[str], judge: object, **digests: str) -> None:
         self.cfg, self.rank, self.folder = cfg, world.rank, Path(cfg.output_dir)
-        names = f"from_scratch config_overrides seed global_batch_size {fixed}".split()
+        names = ("from_scratch", "config_overrides", "seed", "global_batch_size", *_names(fixed))
         self.fixed = {"model_name_or_path": os.path.normpath(cfg.model_name_or_path)}
         self.fixed |= {name: getattr(cfg, name) for name in names} | digests
         self.step: int = self.claim()
@@ -910,8 +956,10 @@ class Checkpoints:
         with whole_folder(self.path(step)) as scratch, (scratch / "state.pt").open("wb") as file:
             torch.save(state, file)
         (self.folder / ".trained").touch()  # stays when the user deletes the checkpoints, and so guards final/
-        for old in self.saved_steps()[: -self.cfg.keep_checkpoints]:
-            remove(self.path(old))
+        if self.cfg.keep_checkpoints:
+            newest_first = sorted(self.saved_steps(), reverse=True)
+            for old in newest_first[self.cfg.keep_checkpoints :]:
+                remove(self.path(old))
         if stopping:  # job scripts requeue by this marker, since torchrun's exit status tells them nothing
             (self.folder / "STOPPED").write_text(f"{step}\n")
             say(f"stopped by a signal; saved {self.path(step)}. Continue with --resume")
@@ -940,7 +988,7 @@ def describe(values: dict[str, Any]) -> str:
     return "  ".join(f"{name} {short(value)}" for name, value in values.items())
 
 
-def announce(cfg: Flags, world: World, steps: int, examples: int, unit: str, idle: dict[str, Any]) -> None:
+def announce(cfg: Flags, world: World, steps: int, examples: int, unit: str, idle: dict[Any, Any]) -> None:
     """Say what will happen. `idle` maps names of flags to whether they have no effect in this run."""
     batch, precision = cfg.global_batch_size, str(world.dtype).removeprefix("torch.")
     say(
@@ -950,7 +998,8 @@ def announce(cfg: Flags, world: World, steps: int, examples: int, unit: str, idl
     if batch > examples:
         say("notice: the global batch is larger than the data set, so examples repeat within a step")
     idle = {"eval_steps": not cfg.valid_data, **idle}
-    if names := [f"--{name}" for name in cfg.given if any(idle[key] for key in idle if name in key.split())]:
+    unused = {name for names, is_idle in idle.items() if is_idle for name in _names(names)}
+    if names := [f"--{name}" for name in cfg.given if name in unused]:
         say(f"notice: no effect in this run: {', '.join(names)}")
 
 
@@ -998,7 +1047,7 @@ class Log:
     @on_rank_zero
     def begin(self, start: int, name: str) -> None:
         """Write run.json, cut metrics.jsonl back to step `start`, and open the trackers."""
-        run_id, kept = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12], 0
+        run_id, kept = os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex(), 0
         with suppress(OSError, ValueError, KeyError):
             if self.cfg.resume:
                 run_id = json.loads((self.folder / "run.json").read_text())["id"]
@@ -1086,7 +1135,5 @@ class Log:
         if finished:
             scores = describe({name: value for name, value in self.scores.items() if not isinstance(value, str)})
             say(f"the model is in {self.folder / 'final'}" + (f"; at {scores}" if scores else ""))
-        # The group has to outlive DDP. If DDP drops the last reference, it waits for gloo's threads while it holds the
-        # interpreter lock that they need, and the process hangs.
-        atexit.register(lambda group: None, dist.group.WORLD)
-        dist.destroy_process_group()
+        if dist.group.WORLD in _started_groups:
+            dist.destroy_process_group()

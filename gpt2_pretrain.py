@@ -3,14 +3,14 @@
 Random dropout hides features blindly. In AGD a small generator looks at each token's activation and learns which
 features the model would miss most. It may choose where to drop but not how much, so the three arms compare fairly.
 One backward pass serves both players: the model descends the loss, and the generator gets the same gradient, through
-the mask, with its sign reversed. The masks are straight-through Gumbel samples.
+the mask, with its sign reversed. The masks are straight-through Gumbel samples: hard forward, soft backward.
 Jang, Gu and Poole, 2017: https://arxiv.org/abs/1611.01144
 
     python gpt2_pretrain.py --config_overrides n_layer=2,n_embd=128,n_head=4 --block_size 128 --dropout_mode agd
         # on the built-in sample, valid_loss falls from about 10.8 to 8.8
     torchrun --nproc_per_node=4 gpt2_pretrain.py --train_data train.bin --valid_data val.bin --compile
 
-Shapes: B windows, T tokens, D model width.
+Shapes: B windows, T tokens, D model width. A site is a place in the model where features are dropped.
 """
 
 import math
@@ -28,7 +28,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 import common
-from common import World, flag, require
+from common import Amount, Count, Share, Size, World, flag, require
 
 
 @dataclass
@@ -37,27 +37,24 @@ class Config(common.Flags):
     from_scratch: bool = flag(True, "take the model's shape, and not its weights")
     output_dir: str = flag("out/gpt2_pretrain", "where the run's files go")
     lambada_data: str = flag("", "LAMBADA as JSON Lines, to score in every evaluation")
-    block_size: int = flag(None, "tokens in a window; by default all the model's positions")
-    max_epochs: float = flag(1.0, "length of the run, where --max_steps is not given")
-    global_batch_size: int = flag(32, "windows in a step, over all ranks")
-    micro_batch_size: int = flag(4, "windows in one pass of one rank")
+    block_size: Size = flag(None, "tokens in a window; by default all the model's positions")
+    max_epochs: Amount = flag(1.0, "length of the run, where --max_steps is not given")
+    global_batch_size: Size = flag(32, "windows in a step, over all ranks")
+    micro_batch_size: Size = flag(4, "windows in one pass of one rank")
     optimizer: Literal["adamw", "muon"] = flag("adamw", "muon takes the blocks' matrices, and leaves AdamW the rest")
     lr: float = flag(6e-4, "peak learning rate")
-    min_lr: float | None = flag(None, "where the cosine ends; by default a tenth of --lr")
-    beta1: float = flag(0.9, "AdamW's first beta")
-    beta2: float = flag(0.95, "AdamW's second beta")
+    min_lr: Amount | None = flag(None, "where the cosine ends; by default a tenth of --lr")
+    beta1: Share = flag(0.9, "AdamW's first beta")
+    beta2: Share = flag(0.95, "AdamW's second beta")
     weight_decay: float = flag(0.1, "decay of matrices; biases and norms have none")
     dropout_mode: Literal["none", "random", "agd"] = flag("random", "the arm of the study")
     dropout: float = flag(0.1, "share of features dropped")
-    gen_lr: float = flag(3e-4, "learning rate of AGD's generator")
-    gen_steps: int = flag(0, "further passes over each batch that train the generator alone")
+    gen_lr: Amount = flag(3e-4, "learning rate of AGD's generator")
+    gen_steps: Count = flag(0, "further passes over each batch that train the generator alone")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(0, "max_epochs min_lr beta1 beta2 gen_lr gen_steps")
-        self.at_least(1, "block_size global_batch_size micro_batch_size")
-        require(max(self.beta1, self.beta2) < 1, "--beta1 and --beta2 must be below 1")
-        require(self.dropout_mode != "agd" or 0 < self.dropout <= 0.5, "AGD needs a --dropout above 0 and up to 0.5")
+        _check_flags(self)
 
 
 # ---------------------------------------------------------------- The method
@@ -80,32 +77,37 @@ def logistic_noise(like: Tensor) -> Tensor:
 def within_budget(logits: Tensor, rate: float) -> Tensor:
     """Shift each token's keep-logits so that it expects to lose the share `rate` of its features.
 
-    The share is concave in the common factor of the odds, so Newton's method climbs to it from below and never past.
+    A shift multiplies all odds of a drop by one factor. The share lost is concave in it, so Newton's method climbs to
+    the right factor from below and never past.
     """
     odds = (-logits).exp()  # of a drop
     factor = rate / odds.mean(-1, keepdim=True)
     for _ in range(5):
-        drop = odds / (odds + 1 / factor)
-        mean = drop.mean(-1, keepdim=True)
-        factor = factor * (1 + (rate - mean) / (mean - (drop * drop).mean(-1, keepdim=True)))
+        drop = odds / (odds + 1 / factor)  # each feature's probability
+        lost = drop.mean(-1, keepdim=True)
+        slope = lost - (drop * drop).mean(-1, keepdim=True)  # of `lost`, by the logarithm of the factor
+        factor = factor * (1 + (rate - lost) / slope)
     return logits - factor.log()
 
 
 class AdversarialMask(torch.autograd.Function):
-    """Forward, a hard sample of the mask. Backward, the generator's whole objective, as a gradient to descend."""
+    """Forward, a hard sample of the mask. Backward, the generator's whole objective, as a gradient to descend.
+
+    Autograd could derive it, but would keep every step of `within_budget` in memory at every site.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, noise: Tensor, rate: float, entropy_weight: Tensor) -> Tensor:
         logits = within_budget(logits, rate)
         noisy = logits + noise
         ctx.save_for_backward(logits, noisy, entropy_weight)
-        return noisy.sign().relu()
+        return noisy.sign().relu()  # 1 where noisy > 0, else 0
 
     @staticmethod
     def backward(ctx: Any, d_mask: Tensor) -> Any:  # type: ignore[override]
         logits, noisy, entropy_weight = ctx.saved_tensors
         soft, keep = noisy.sigmoid(), logits.sigmoid()
-        slope = keep * (1 - keep)
+        slope = keep * (1 - keep)  # of the probability to keep, by its logit
         d_loss = d_mask * soft * (1 - soft)  # straight through: as if the mask were `soft`
         d_entropy = -logits * slope
         ascent = LOSS_WEIGHT * d_loss + entropy_weight * d_entropy
@@ -115,7 +117,7 @@ class AdversarialMask(torch.autograd.Function):
 
 
 class Generator(nn.Module):
-    """One MLP a token, shared by all sites, from what it sees to a keep-logit for every feature."""
+    """One MLP, shared by all sites, from a token's activation to a keep-logit for each of its features."""
 
     def __init__(self, width: int, sites: int) -> None:
         super().__init__()
@@ -124,8 +126,9 @@ class Generator(nn.Module):
             nn.init.zeros_(parameter)  # it starts as random dropout
         self.prior_gains = nn.Parameter(torch.full((2, width), 0.5))
         self.features = sites * width  # that one token has, over all sites
-        # Set before each pass: the factor of a token's loss in what is differentiated, such as 1 / (B T). (B, 1, 1)
-        self.token_weight = torch.ones(())
+        # The entropy joins in the backward pass, so it has to weigh tokens as the loss does. None stands for a plain
+        # mean over the tokens of the pass. Set it (B, 1, 1) for any other loss, such as an accumulated one.
+        self.token_weight: Tensor | None = None
 
     def forward(self, x: Tensor, site_embedding: Tensor, priors: Tensor) -> Tensor:
         context = site_embedding + (self.prior_gains * standardise(priors)).sum(dim=0)  # (D,)
@@ -140,21 +143,24 @@ class AdversarialDropout(nn.Module):
         super().__init__()
         self.generator, self.rate = generator, rate
         self.site = nn.Parameter(torch.randn(width) * 0.5)  # tells the generator where it is
-        self.priors = nn.Buffer(torch.zeros(2, width))  # each feature's mean |weight| and running mean |gradient|
+        self.priors = nn.Buffer(torch.zeros(2, width))  # two hints of which features matter; see `observe`
         self.dropped = torch.zeros(())  # the share that each window of the last pass really lost (B,)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
+        if not self.training or self.rate == 0:
             return x
         logits = self.generator(x.detach(), self.site, self.priors)
-        entropy_weight = self.generator.token_weight * (ENTROPY_WEIGHT / self.generator.features)
+        token_weight = self.generator.token_weight
+        if token_weight is None:
+            token_weight = logits.new_full((), 1 / math.prod(x.shape[:-1]))
+        entropy_weight = token_weight * (ENTROPY_WEIGHT / self.generator.features)
         mask = AdversarialMask.apply(logits, logistic_noise(logits), self.rate, entropy_weight)
-        self.dropped = 1 - mask.detach().mean(dim=(1, 2))
+        self.dropped = 1 - mask.detach().reshape(len(mask), -1).mean(dim=1)
         return x * mask.to(x.dtype) / (1 - self.rate)
 
     @torch.no_grad()
     def observe(self, weight: Tensor, gradient: Tensor) -> None:
-        """Refresh the priors from the (inputs, D) weight that feeds this site, and its gradient."""
+        """Refresh each feature's mean |weight| and running mean |gradient|, from the (inputs, D) matrix before it."""
         self.priors[0] = weight.abs().mean(dim=0)
         self.priors[1].lerp_(gradient.abs().mean(dim=0), 0.01)
 
@@ -192,14 +198,15 @@ class NextTokenLoss(nn.Module):
 
     def forward(self, windows: Tensor, weights: Tensor) -> Tensor:
         """The summed cross-entropy of `windows` (B, T + 1), each with its weight (B,)."""
-        hidden, targets = hidden_states(self.gpt2, windows, self.dtype).flatten(0, 1), windows[:, 1:]
-        weights = weights[:, None].expand_as(targets).flatten()
-        return common.HeadLoss.apply(hidden, self.gpt2.lm_head.weight, targets.flatten(), weights, self.dtype)
+        hidden = hidden_states(self.gpt2, windows, self.dtype).flatten(0, 1)  # (B T, D)
+        targets = windows[:, 1:]
+        weights = weights[:, None].expand_as(targets)
+        return common.HeadLoss.apply(hidden, self.gpt2.lm_head.weight, targets.flatten(), weights.flatten(), self.dtype)
 
 
 class Batch(NamedTuple):
     windows: Tensor  # (B, T + 1)
-    weights: Tensor  # (B,): 0 on filler rows
+    weights: Tensor  # (B,): 1, or 0 on a filler row, which gives a rank as many passes as the others
 
 
 def batch_backward(
@@ -207,19 +214,102 @@ def batch_backward(
 ) -> Tensor:
     """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of loss and drop rate."""
     wrapped.zero_grad(set_to_none=False)
-    parts = batches[0].weights.new_zeros(2)
+    mean_loss, drop_rate = batches[0].weights.new_zeros(2)
     for batch in batches:
-        if sites:
-            sites[0].generator.token_weight = scaler.scale(batch.weights / count)[:, None, None]
+        token_weight = scaler.scale(batch.weights / count)[:, None, None]
+        for site in sites:
+            site.generator.token_weight = token_weight
         with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last pass
-            loss = wrapped(*batch) / count
+            loss = wrapped(batch.windows, batch.weights) / count
             scaler.scale(loss).backward()
-        parts[0] += loss.detach()
+        mean_loss += loss.detach()
         if sites:
             dropped = torch.stack([site.dropped for site in sites]).mean(0)  # (B,)
-            parts[1] += dropped @ batch.weights * (batch.windows.shape[1] - 1) / count
-    return parts
+            tokens = batch.weights * (batch.windows.shape[1] - 1)  # (B,)
+            drop_rate += dropped @ tokens / count
+    return torch.stack([mean_loss, drop_rate])
 
+
+# ---------------------------------------------------------------- Training
+
+
+def main() -> None:
+    # The data comes first, so that no rank times out while another prepares it.
+    cfg = common.parse_flags(Config, __doc__, groups=_HELP_GROUPS)
+    config = _load_config(cfg)
+    tokenizer = common.load_tokenizer(cfg, config)
+    train, valid, lambada = _load_splits(cfg, config, tokenizer)
+
+    # The run. The adversary has an optimiser of its own, at a fixed rate; without AGD these lists are empty.
+    world, stop = common.join_ranks(cfg), common.StopFlag()
+    checkpoints, steps = _open_run(cfg, world, train, valid)
+    model = build_model(cfg, config, world)
+    parameters, optimizers = list(model.parameters()), build_optimizers(model, cfg, world)
+    sites = install_adversary(model, cfg.dropout) if cfg.dropout_mode == "agd" else {}
+    gen_parameters = list(nn.ModuleList(sites).parameters())
+    gen_optimizers = [torch.optim.AdamW(gen_parameters, cfg.gen_lr, fused=True)] if sites else []
+    _speed_up(model, cfg)
+    wrapped = common.replicate(NextTokenLoss(model, world.dtype), world)
+    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+    checkpoints.attach(model, [*optimizers, *gen_optimizers], scaler)  # on a resume, this loads them
+
+    # The loop.
+    start = checkpoints.step
+    log = common.Log(cfg, world, start, steps)
+    count = cfg.global_batch_size * cfg.block_size  # targets in a step
+    max_norm = cfg.max_grad_norm or math.inf
+    min_lr = cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr
+    if (valid or lambada) and (start == 0 or steps == 0):
+        log.evaluation(start, evaluate(model, tokenizer, valid, lambada, cfg, world))
+    for step in range(start + 1, steps + 1):
+        common.seed_step(cfg.seed, step, world.rank)
+        batches = training_batches(train, step, cfg, world)  # this rank's micro-batches
+        for gen_optimizer in gen_optimizers:
+            for _ in range(cfg.gen_steps):  # none by default: passes after which only the generator moves
+                batch_backward(wrapped, list(sites), batches, count, scaler)
+                scaler.unscale_(gen_optimizer)
+                nn.utils.clip_grad_norm_(gen_parameters, max_norm)
+                scaler.step(gen_optimizer)
+                scaler.update()
+        totals = batch_backward(wrapped, list(sites), batches, count, scaler)  # the gradients of both players
+        dist.all_reduce(totals)
+
+        for optimizer in [*optimizers, *gen_optimizers]:
+            scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(parameters, max_norm).item()
+        gen_grad_norm = nn.utils.clip_grad_norm_(gen_parameters, max_norm).item() if sites else 0.0
+        common.require_finite(step, grad_norm + gen_grad_norm, scaler)
+        lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=min_lr)
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+        if math.isfinite(grad_norm + gen_grad_norm):  # else fp16 overflowed, and every optimiser skips this step
+            for optimizer in [*optimizers, *gen_optimizers]:
+                scaler.step(optimizer)
+            for site, weight in sites.items():
+                site.observe(weight, weight.grad)
+        scaler.update()
+
+        loss, drop_rate = totals.tolist()
+        of_agd = {"drop_rate": drop_rate, "gen_grad_norm": gen_grad_norm} if sites else {}
+        log.train(step, loss=loss, grad_norm=grad_norm, lr=lr, **of_agd, tokens_per_sample=cfg.block_size)
+        if (valid or lambada) and common.due(step, cfg.eval_steps, steps):
+            scores = evaluate(model, tokenizer, valid, lambada, cfg, world)
+            log.evaluation(step, scores)
+            if valid and checkpoints.improved(scores["valid_loss"]):
+                export(model, tokenizer, cfg, "best")
+        if step < steps and stop.on_any_rank(world):
+            checkpoints.save(step, stopping=True)
+            return log.close(finished=False)
+        if common.due(step, cfg.save_steps, steps):
+            checkpoints.save(step)
+    export(model, tokenizer, cfg, "final")
+    log.close(finished=True)
+
+
+# ======================================================================================================================
+# You may stop reading here. The rest is support: file formats, the model's set-up, evaluation and export.
+# ======================================================================================================================
 
 # ---------------------------------------------------------------- Data
 
@@ -267,7 +357,7 @@ def corpus_tokens(files: list[Path], tokenizer: Any, vocabulary: int, encoding: 
         for pieces in common.text_batches(text_pieces(path, encoding)):
             encoded = tokenizer([text for text, _ in pieces], add_special_tokens=False)["input_ids"]
             for ids, (_, ends) in zip(encoded, pieces, strict=True):
-                yield ids + [tokenizer.eos_token_id] * ends
+                yield [*ids, tokenizer.eos_token_id] if ends else ids
 
 
 class Windows:
@@ -309,6 +399,67 @@ def load_lambada(cfg: Config, tokenizer: Any, positions: int) -> common.Cache:
             yield [len(last), *(before + last)[-positions - 1 :]]
 
     return common.Cache(cfg, files, ("lambada", common.tokenizer_key(tokenizer), positions), np.int32, passages())
+
+
+def _load_splits(cfg: Config, config: Any, tokenizer: Any) -> tuple[Windows, Windows | None, common.Cache | None]:
+    common.use_sample(cfg, "prose", common.sample_prose())
+    train = Windows(cfg.train_data, "--train_data", tokenizer, config.vocab_size, cfg)
+    valid = Windows(cfg.valid_data, "--valid_data", tokenizer, config.vocab_size, cfg) if cfg.valid_data else None
+    lambada = load_lambada(cfg, tokenizer, config.n_positions) if cfg.lambada_data else None
+    return train, valid, lambada
+
+
+# ---------------------------------------------------------------- The model
+
+
+def _load_config(cfg: Config) -> Any:
+    """The model's config, which also settles --block_size."""
+    config = common.load_config(cfg)
+    require(config.model_type == "gpt2", f"--model_name_or_path must be a GPT-2, not a {config.model_type}")
+    cfg.block_size = cfg.block_size or config.n_positions
+    require(cfg.block_size <= config.n_positions, f"--block_size must be at most the model's {config.n_positions}")
+    return config
+
+
+def build_model(cfg: Config, config: Any, world: World) -> Any:
+    if "model_name_or_path" in cfg.given and "from_scratch" not in cfg.given:
+        common.say("notice: starting from random weights; --from_scratch false loads the model's own")
+    common.pick_attention(cfg, config, world, cfg.block_size)
+    config.attn_pdrop = 0.0  # in no arm: it would leave the fused kernel
+    config.embd_pdrop = config.resid_pdrop = 0.0 if cfg.dropout_mode == "none" else cfg.dropout
+    gpt2 = common.load_model(cfg, AutoModelForCausalLM, config)
+    for name, weight in gpt2.named_parameters():
+        if cfg.from_scratch and name.endswith("c_proj.weight"):  # as in the paper; some transformers releases skip it
+            nn.init.normal_(weight, std=config.initializer_range / math.sqrt(2 * config.n_layer))
+    return gpt2.to(world.device)
+
+
+def build_optimizers(gpt2: Any, cfg: Config, world: World) -> list[torch.optim.Optimizer]:
+    """Call before the adversary is installed: it has an optimiser of its own."""
+    matrices = [p for p in gpt2.transformer.h.parameters() if p.ndim == 2] if cfg.optimizer == "muon" else []
+    taken = set(matrices)
+    groups = common.decay_groups((p for p in gpt2.parameters() if p not in taken), cfg.weight_decay)
+    adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
+    if not matrices:
+        return [adamw]
+    if not common.has_bf16(world.device):
+        common.say("notice: Muon orthogonalises in bf16, which this hardware lacks; its steps will be slow")
+    # This scaling lets Muon share AdamW's rate, and does not mind that GPT-2 stores its matrices transposed.
+    return [adamw, torch.optim.Muon(matrices, weight_decay=cfg.weight_decay, adjust_lr_fn="match_rms_adamw")]
+
+
+def _speed_up(gpt2: Any, cfg: Config) -> None:
+    """Build no attention masks, since windows are never padded, and compile if that is asked for."""
+    common.skip_masks(gpt2.config)
+    if not cfg.compile:
+        return
+    for block in gpt2.transformer.h:
+        if cfg.dropout_mode == "agd" and cfg.gradient_checkpointing:
+            # A site records what it dropped, which a graph that has the recomputation inside it may not do.
+            common.compile_blocks(block.attn)
+            common.compile_blocks(block.mlp)
+        else:
+            common.compile_blocks(block)
 
 
 # ---------------------------------------------------------------- Evaluation and export
@@ -367,122 +518,32 @@ def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
         tokenizer.save_pretrained(folder)
 
 
-# ---------------------------------------------------------------- Training
+# ---------------------------------------------------------------- Flags and start-up
+
+_HELP_GROUPS = {
+    "The size of the job": ("block_size", "max_epochs", "micro_batch_size", "from_scratch", "config_overrides"),
+    "Dropout": ("dropout_mode", "dropout", "gen_lr", "gen_steps"),
+    "The optimiser": ("optimizer", "min_lr", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm"),
+}
 
 
-def build_model(cfg: Config, config: Any, world: World) -> Any:
-    if "model_name_or_path" in cfg.given and "from_scratch" not in cfg.given:
-        common.say("notice: starting from random weights; --from_scratch false loads the model's own")
-    common.pick_attention(cfg, config, world, cfg.block_size)
-    config.attn_pdrop = 0.0  # in no arm: it would leave the fused kernel
-    config.embd_pdrop = config.resid_pdrop = 0.0 if cfg.dropout_mode == "none" else cfg.dropout
-    gpt2 = common.load_model(cfg, AutoModelForCausalLM, config)
-    for name, weight in gpt2.named_parameters():
-        if cfg.from_scratch and name.endswith("c_proj.weight"):  # as in the paper; some transformers releases skip it
-            nn.init.normal_(weight, std=config.initializer_range / math.sqrt(2 * config.n_layer))
-    return gpt2.to(world.device)
+def _check_flags(cfg: Config) -> None:
+    require(cfg.dropout_mode != "agd" or 0 < cfg.dropout <= 0.5, "AGD needs a --dropout above 0 and up to 0.5")
 
 
-def build_optimizers(gpt2: Any, cfg: Config, world: World) -> list[torch.optim.Optimizer]:
-    """Call before the adversary is installed: it has an optimiser of its own."""
-    matrices = {p: None for p in gpt2.transformer.h.parameters() if p.ndim == 2 and cfg.optimizer == "muon"}
-    groups = common.decay_groups((p for p in gpt2.parameters() if p not in matrices), cfg.weight_decay)
-    adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
-    if not matrices:
-        return [adamw]
-    if not common.has_bf16(world.device):
-        common.say("notice: Muon orthogonalises in bf16, which this hardware lacks; its steps will be slow")
-    # This scaling lets Muon share AdamW's rate, and does not mind that GPT-2 stores its matrices transposed.
-    return [adamw, torch.optim.Muon(list(matrices), weight_decay=cfg.weight_decay, adjust_lr_fn="match_rms_adamw")]
-
-
-def main() -> None:
-    # The data, before the ranks meet.
-    cfg = common.parse_flags(Config, __doc__)
-    config = common.load_config(cfg)
-    require(config.model_type == "gpt2", f"--model_name_or_path must be a GPT-2, not a {config.model_type}")
-    cfg.block_size = cfg.block_size or config.n_positions
-    require(cfg.block_size <= config.n_positions, f"--block_size must be at most the model's {config.n_positions}")
-    tokenizer = common.load_tokenizer(cfg, config)
-    common.use_sample(cfg, "prose", common.sample_prose())
-    train = Windows(cfg.train_data, "--train_data", tokenizer, config.vocab_size, cfg)
-    valid = Windows(cfg.valid_data, "--valid_data", tokenizer, config.vocab_size, cfg) if cfg.valid_data else None
-    lambada = load_lambada(cfg, tokenizer, config.n_positions) if cfg.lambada_data else None
-
-    # The run.
-    world, stop = common.join_ranks(cfg), common.StopFlag()
-    fixed = "block_size optimizer dropout_mode"
+def _open_run(cfg: Config, world: World, train: Windows, valid: Windows | None) -> tuple[common.Checkpoints, int]:
+    """Take the output folder and say what will happen. Also returns the number of steps."""
+    fixed = ("block_size", "optimizer", "dropout_mode")
     checkpoints = common.Checkpoints(cfg, world, fixed, judge=valid and valid.digest, train_data=train.digest)
-    start = checkpoints.step
     steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
     idle = {
         "max_epochs": cfg.max_steps is not None,
         "dropout": cfg.dropout_mode == "none",
-        "gen_lr gen_steps": cfg.dropout_mode != "agd",
-        "eval_steps": not (valid or lambada),
+        ("gen_lr", "gen_steps"): cfg.dropout_mode != "agd",
+        "eval_steps": not (valid or cfg.lambada_data),
     }
     common.announce(cfg, world, steps, len(train), f"windows of {cfg.block_size:,} tokens", idle)
-
-    # The model, and then its adversary, which has an optimiser of its own at a fixed rate.
-    model = build_model(cfg, config, world)
-    parameters, optimizers = list(model.parameters()), build_optimizers(model, cfg, world)
-    sites = install_adversary(model, cfg.dropout) if cfg.dropout_mode == "agd" else {}
-    gen_parameters = list(nn.ModuleList(sites).parameters())
-    gen_optimizers = [torch.optim.AdamW(gen_parameters, cfg.gen_lr, fused=True)] if sites else []
-    for block in model.transformer.h if cfg.compile else ():
-        # A site records what it dropped, which a graph that has the recomputation inside it may not do.
-        for module in (block.attn, block.mlp) if sites and cfg.gradient_checkpointing else (block,):
-            common.compile_blocks(module)
-    wrapped = common.replicate(NextTokenLoss(model, world.dtype), world)
-    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    checkpoints.attach(model, [*optimizers, *gen_optimizers], scaler)
-
-    # The loop.
-    log = common.Log(cfg, world, start, steps)
-    count, max_norm = cfg.global_batch_size * cfg.block_size, cfg.max_grad_norm or math.inf
-    if (valid or lambada) and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(model, tokenizer, valid, lambada, cfg, world))
-    for step in range(start + 1, steps + 1):
-        common.seed_step(cfg.seed, step, world.rank)
-        batches = training_batches(train, step, cfg, world)
-        for gen_optimizer in gen_optimizers * cfg.gen_steps:  # the same pass, but only the generator moves
-            batch_backward(wrapped, list(sites), batches, count, scaler)
-            scaler.unscale_(gen_optimizer)
-            nn.utils.clip_grad_norm_(gen_parameters, max_norm)
-            scaler.step(gen_optimizer)
-            scaler.update()
-        parts = batch_backward(wrapped, list(sites), batches, count, scaler)
-
-        for optimizer in [*optimizers, *gen_optimizers]:
-            scaler.unscale_(optimizer)
-        grad_norm = nn.utils.clip_grad_norm_(parameters, max_norm).item()
-        gen_grad_norm = nn.utils.clip_grad_norm_(gen_parameters, max_norm).item() if sites else 0.0
-        common.require_finite(step, grad_norm + gen_grad_norm, scaler)
-        lr = common.learning_rate(step, steps, cfg.warmup, cfg.lr, cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr)
-        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-            group["lr"] = lr
-        if math.isfinite(grad_norm + gen_grad_norm):  # else fp16 overflowed, and every optimiser skips this step
-            for optimizer in [*optimizers, *gen_optimizers]:
-                scaler.step(optimizer)
-            for site, weight in sites.items():
-                site.observe(weight, weight.grad)
-        scaler.update()
-
-        totals = torch.stack([*parts, parts.new_full((), stop.raised and step < steps)])
-        dist.all_reduce(totals)  # the global batch's loss, and whether any rank got a signal
-        loss, drop_rate, stopping = totals.tolist()
-        of_agd = {"drop_rate": drop_rate, "gen_grad_norm": gen_grad_norm} if sites else {}
-        log.train(step, loss=loss, grad_norm=grad_norm, lr=lr, **of_agd, tokens_per_sample=cfg.block_size)
-        if (valid or lambada) and common.due(step, cfg.eval_steps, steps):
-            log.evaluation(step, scores := evaluate(model, tokenizer, valid, lambada, cfg, world))
-            if valid and checkpoints.improved(scores["valid_loss"]):
-                export(model, tokenizer, cfg, "best")
-        if stopping or common.due(step, cfg.save_steps, steps):
-            checkpoints.save(step, stopping > 0)
-        if stopping:
-            return log.close(finished=False)
-    export(model, tokenizer, cfg, "final")
-    log.close(finished=True)
+    return checkpoints, steps
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForTextEncoding
 
 import common
-from common import World, flag, require
+from common import Amount, Count, Size, World, flag, require
 
 
 @dataclass
@@ -44,27 +44,20 @@ class Config(common.Flags):
     output_dir: str = flag("out/grad_cache", "where the run's files go")
     max_steps: int = flag(10_000, "length of the run; 0 only evaluates")
     lr: float = flag(5e-5, "peak learning rate; it falls on a cosine to a tenth")
-    batch_size: int = flag(256, "queries in a step, on each rank")
-    global_batch_size: int = flag(0, "queries in a step, over all ranks; replaces --batch_size")
-    chunk_sizes: list[int] = flag(
-        [32], "full-length texts in memory at once: one number, or query and document; -1: all"
-    )
-    q_len: int = flag(128, "most tokens of a query")
-    d_len: int = flag(256, "most tokens of a document")
-    num_negatives: int = flag(1, "most hard negatives drawn from a row in a step")
+    batch_size: Size = flag(256, "queries in a step, on each rank")
+    global_batch_size: Count = flag(0, "queries in a step, over all ranks; replaces --batch_size")
+    chunk_sizes: list[int] = flag([32], "full-length texts in memory at once (32), or queries and documents; -1: all")
+    q_len: Size = flag(128, "most tokens of a query")
+    d_len: Size = flag(256, "most tokens of a document")
+    num_negatives: Count = flag(1, "most hard negatives drawn from a row in a step")
     pooling: Literal["mean", "cls", "last"] = flag("mean", "how token states become one vector")
-    temperature: float = flag(0.05, "cosine similarities are divided by this")
+    temperature: Amount = flag(0.05, "cosine similarities are divided by this")
     query_prefix: str = flag("", "text put before every query, such as 'query: '")
     document_prefix: str = flag("", "text put before every document, such as 'passage: '")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(0, "num_negatives global_batch_size")
-        self.at_least(1, "batch_size q_len d_len")
-        self.at_least(1e-6, "temperature")
-        sizes = self.chunk_sizes
-        valid = len(sizes) <= 2 and (min(sizes) > 0 or set(sizes) == {-1})
-        require(valid, "--chunk_sizes takes one positive number, two (query and document), or -1 for no cache")
+        _check_flags(self)
 
 
 # ---------------------------------------------------------------- The method
@@ -83,55 +76,58 @@ def cached_backward(
     copies that were made without a graph. `loss_and_gradient` maps all embeddings to the loss and its gradient.
     """
     seeds = torch.randint(2**62, (len(chunks),)).tolist()  # a chunk's seed gives it the same dropout in both passes
+    with torch.random.fork_rng(range(torch.cuda.device_count())):  # afterwards the caller's random stream goes on
+        # Phase 1: embed. Without a graph, a chunk leaves only its embeddings behind.
+        embeddings = []
+        for chunk, seed in zip(chunks, seeds, strict=True):
+            torch.manual_seed(seed)
+            with torch.no_grad():
+                embeddings.append(encode(chunk))
 
-    # Phase 1: embed. Without a graph, a chunk leaves only its embeddings behind.
-    embeddings = []
-    for chunk, seed in zip(chunks, seeds, strict=True):
-        torch.manual_seed(seed)
-        with torch.no_grad():
-            embeddings.append(encode(chunk))
+        # Phase 2: differentiate the loss, as far back as the embeddings. This gradient is the cache.
+        loss, cache = loss_and_gradient(torch.cat(embeddings))
+        gradients = cache.split([len(part) for part in embeddings])
 
-    # Phase 2: differentiate the loss, as far back as the embeddings. This gradient is the cache.
-    loss, cache = loss_and_gradient(torch.cat(embeddings))
-
-    # Phase 3: replay each chunk with a graph, and let the chain rule carry its part of the cache to the weights.
-    for chunk, seed, gradient in zip(chunks, seeds, cache.split([len(e) for e in embeddings]), strict=True):
-        torch.manual_seed(seed)
-        encode(chunk).backward(gradient)
+        # Phase 3: replay each chunk with a graph, and let the chain rule carry its part of the cache to the weights.
+        for chunk, seed, gradient in zip(chunks, seeds, gradients, strict=True):
+            torch.manual_seed(seed)
+            encode(chunk).backward(gradient)
     return loss
 
 
+@torch.enable_grad()
 def info_nce(
     queries: Tensor, passages: Tensor, positives: Sequence[Sequence[int]], temperature: float, tile: int = 256
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed InfoNCE loss, and its gradients for `queries` (Q, D) and `passages` (P, D).
 
-    positives[i][0] is the passage that query i has to find. The rest of positives[i] also answer it, so they are not
-    its negatives. Only `tile` rows of the (Q, P) scores exist at a time.
+    It is cross-entropy over a query's scores, where positives[i][0] is the right passage for query i. The rest of
+    positives[i] answer it too, so they are left out. Only `tile` rows of the (Q, P) scores exist at a time.
     """
 
-    def cells(pairs: list[tuple[int, int]]) -> tuple[Tensor, ...]:  # indexing by lists would make the host wait
-        return torch.tensor(pairs, dtype=torch.int64).view(-1, 2).to(queries.device, non_blocking=True).unbind(1)
+    def indices(values: Any) -> Tensor:  # indexing by a list would make the host wait for the device
+        return torch.as_tensor(values, dtype=torch.int64).to(queries.device, non_blocking=True)
 
     loss, d_queries, d_passages = queries.new_zeros(()), torch.empty_like(queries), torch.zeros_like(passages)
+    passages = passages.detach().requires_grad_()
+    passages.grad = d_passages  # every tile adds to it
     for start in range(0, len(queries), tile):
-        rows, answers = slice(start, start + tile), positives[start : start + tile]
-        targets = cells([(row, found[0]) for row, found in enumerate(answers)])
-        others = cells([(row, passage) for row, found in enumerate(answers) for passage in found[1:]])
-        scores = (queries[rows] / temperature) @ passages.T  # (tile, P)
-        scores[others] = scores.new_full((), -math.inf)
-        scores = scores.log_softmax(dim=1)
-        loss -= scores[targets].sum()
-        d_scores = scores.exp_()  # cross-entropy's gradient is the softmax, less one at the target
-        d_scores[targets] -= 1
-        d_queries[rows] = d_scores @ passages / temperature
-        d_passages.addmm_(d_scores.T, queries[rows], alpha=1 / temperature)
+        rows = queries[start : start + tile].detach().requires_grad_()
+        answers = positives[start : start + tile]
+        targets = indices([found[0] for found in answers])
+        other_rows = indices(np.repeat(range(len(rows)), [len(found) - 1 for found in answers]))
+        other_columns = indices(np.concatenate([found[1:] for found in answers]))
+
+        scores = (rows / temperature) @ passages.T  # (tile, P)
+        scores[other_rows, other_columns] = scores.new_full((), -math.inf)
+        tile_loss = F.cross_entropy(scores, targets, reduction="sum")
+        tile_loss.backward()
+        loss += tile_loss.detach()
+        d_queries[start : start + tile] = rows.grad  # type: ignore[assignment]
     return loss, d_queries, d_passages
 
 
 # ---------------------------------------------------------------- The loss of a batch
-
-CPU_CHUNK_TOKENS = 2048  # larger chunks fall out of a CPU's caches and run slower
 
 
 class Batch(NamedTuple):
@@ -145,6 +141,146 @@ class Chunk(NamedTuple):
     ids: Tensor  # (C, T), padded on the right
     lengths: Tensor  # (C,)
     padded: bool = True  # if not, attention needs no mask
+
+
+def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk) -> Tensor:
+    """The states (C, T, D) pooled to unit vectors (C, D), in the precision of the weights."""
+    (C, T), device = chunk.ids.shape, chunk.ids.device
+    mask = torch.arange(T, device=device) < chunk.lengths[:, None]  # (C, T)
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        states = model(input_ids=chunk.ids, attention_mask=mask.long() if chunk.padded else None).last_hidden_state
+    if pooling == "mean":
+        pooled = (states.to(model.dtype) * mask[..., None]).sum(dim=1) / chunk.lengths[:, None]
+    elif pooling == "cls":
+        pooled = states[:, 0].to(model.dtype)
+    else:
+        pooled = states[torch.arange(C, device=device), chunk.lengths - 1].to(model.dtype)
+    return F.normalize(pooled, dim=-1)
+
+
+def share(embeddings: Tensor, places: Tensor, texts: int) -> Tensor:
+    """Every rank's embeddings in one table (N + 1, D). Row N is spare: a rank with no text embeds a filler there."""
+    table = embeddings.new_zeros(texts + 1, embeddings.shape[1])
+    table[places] = embeddings
+    dist.all_reduce(table)  # each row is zero on all ranks but one, so the sum is a gather of unequal shares
+    return table
+
+
+def batch_backward(model: Any, batch: Batch, cfg: Config, world: World, scaler: torch.amp.GradScaler) -> Tensor:
+    """Add this rank's part of the global batch's gradient to `.grad`, and return its part of the mean loss."""
+    chunks = make_chunks(batch, cfg, world, model.config.pad_token_id or 0)  # this rank's share of the N texts
+    places = torch.cat([chunk.places for chunk in chunks])
+    Q, N = len(batch.queries), len(batch.queries) + len(batch.passages)
+
+    def loss_and_gradient(embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        """From this rank's embeddings. It scores every world.size-th query, against the passages of all ranks."""
+        table = share(embeddings, places, N)
+        mine = slice(world.rank, Q, world.size)
+        loss, d_queries, d_passages = info_nce(table[mine], table[Q:N], batch.positives[mine], cfg.temperature)
+        d_table = torch.zeros_like(table)
+        d_table[mine] = d_queries
+        d_table[Q:N] = d_passages
+        dist.all_reduce(d_table)  # a passage gets gradient from the queries of every rank
+        return loss / Q, scaler.scale(d_table[places] / Q)
+
+    encode = partial(embed, model, cfg.pooling, world.dtype)
+    if cfg.chunk_sizes[0] > 0:
+        return cached_backward(encode, chunks, loss_and_gradient)
+    embeddings = torch.cat([encode(chunk) for chunk in chunks])  # --chunk_sizes -1: no cache, all graphs at once
+    loss, gradient = loss_and_gradient(embeddings.detach())
+    embeddings.backward(gradient)
+    return loss
+
+
+# ---------------------------------------------------------------- Training
+
+
+def main() -> None:
+    # The data comes first, so that no rank times out while another prepares it.
+    cfg = common.parse_flags(Config, __doc__, groups=_HELP_GROUPS)
+    config = common.load_config(cfg)
+    tokenizer = load_tokenizer(cfg, config)
+    train, valid = _load_splits(cfg, tokenizer)
+
+    # The run. Ranks run different numbers of chunks, so there is no DDP: the loop sums their gradients itself.
+    world = common.join_ranks(cfg, tf32=False)  # TF32 would round the scores
+    stop = common.StopFlag()
+    checkpoints = _open_run(cfg, world, train, valid)
+    model = build_model(cfg, config, world)
+    if cfg.compile:
+        common.compile_blocks(model, dynamic=True)
+    parameters = [p for name, p in model.named_parameters() if not name.startswith("pooler.")]  # BERT's is not used
+    gradients = _gradient_buffer(parameters)  # every p.grad is a view of this one tensor
+    optimizer = torch.optim.AdamW(common.decay_groups(parameters, cfg.weight_decay), fused=True)
+    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+    checkpoints.attach(model, [optimizer], scaler)  # on a resume, this loads them
+
+    # The loop.
+    start, steps = checkpoints.step, cfg.max_steps
+    log = common.Log(cfg, world, start, steps)
+    if valid and (start == 0 or steps == 0):
+        log.evaluation(start, evaluate(model, valid, cfg, world))
+    for step in range(start + 1, steps + 1):
+        common.seed_step(cfg.seed, step, world.rank)
+        batch = training_batch(train, step, cfg)  # the global batch, the same on every rank
+        gradients.zero_()
+        loss = batch_backward(model, batch, cfg, world, scaler)
+        dist.all_reduce(gradients)  # a sum, since each rank has divided by the global batch
+        dist.all_reduce(loss)
+
+        scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf).item()
+        common.require_finite(step, grad_norm, scaler)
+        lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=cfg.lr / 10)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        scaler.step(optimizer)
+        scaler.update()
+
+        log.train(step, loss=loss.item(), grad_norm=grad_norm, lr=lr)
+        if valid and common.due(step, cfg.eval_steps, steps):
+            scores = evaluate(model, valid, cfg, world)
+            log.evaluation(step, scores)
+            if checkpoints.improved(-scores["ndcg@10"]):  # it keeps the lowest score
+                export(model, tokenizer, cfg, "best")
+        if step < steps and stop.on_any_rank(world):
+            checkpoints.save(step, stopping=True)
+            return log.close(finished=False)
+        if common.due(step, cfg.save_steps, steps):
+            checkpoints.save(step)
+    export(model, tokenizer, cfg, "final")
+    log.close(finished=True)
+
+
+# ======================================================================================================================
+# You may stop reading here. The rest is support: batches, file formats, models, evaluation and export.
+# ======================================================================================================================
+
+# ---------------------------------------------------------------- Batches
+
+CPU_CHUNK_TOKENS = 2048  # larger chunks fall out of a CPU's caches and run slower
+
+
+def training_batch(data: common.Cache, step: int, cfg: Config) -> Batch:
+    """The global batch. Every rank builds the same one, so they agree on the distinct passages without a word."""
+    rng = np.random.default_rng([cfg.seed, step, 1])
+    rows = [Row(data[index]) for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(data))]
+    queries = [row.text(0) for row in rows]
+    passages: dict[bytes, np.ndarray] = {}
+    answers: dict[bytes, set[bytes]] = defaultdict(set)  # all that the batch's rows give as a query's positives
+    targets = []
+    for row, (query, _) in zip(rows, queries, strict=True):
+        positive = row.positives[rng.integers(len(row.positives))]
+        negatives = rng.permutation(row.negatives)[: cfg.num_negatives]
+        passages.update(map(row.text, [positive, *negatives]))
+        targets.append(row.text(positive)[0])
+        answers[query].update(row.text(number)[0] for number in row.positives)
+    place = {passage: index for index, passage in enumerate(passages)}
+    positives = [
+        [place[target], *(place[other] for other in answers[query] if other != target and other in place)]
+        for (query, _), target in zip(queries, targets, strict=True)
+    ]
+    return Batch([ids for _, ids in queries], list(passages.values()), positives)
 
 
 def make_chunks(batch: Batch, cfg: Config, world: World, pad_id: int) -> list[Chunk]:
@@ -171,49 +307,16 @@ def make_chunks(batch: Batch, cfg: Config, world: World, pad_id: int) -> list[Ch
     return chunks
 
 
-def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk) -> Tensor:
-    """The states (C, T, D) pooled to unit vectors (C, D), in the precision of the weights."""
-    mask = torch.arange(chunk.ids.shape[1], device=chunk.ids.device) < chunk.lengths[:, None]  # (C, T)
-    with torch.autocast(chunk.ids.device.type, dtype, enabled=dtype != torch.float32):
-        states = model(input_ids=chunk.ids, attention_mask=mask.long() if chunk.padded else None).last_hidden_state
-    if pooling == "mean":
-        pooled = (states.to(model.dtype) * mask[..., None]).sum(dim=1)  # normalising removes the length
-    else:
-        pooled = states[torch.arange(len(states), device=states.device), chunk.lengths - 1 if pooling == "last" else 0]
-    return F.normalize(pooled.to(model.dtype), dim=-1)
+def _gradient_buffer(parameters: list[Tensor]) -> Tensor:
+    """One flat tensor that holds every parameter's `.grad`, so that one all-reduce sums them all."""
+    sizes = [parameter.numel() for parameter in parameters]
+    buffer = parameters[0].new_zeros(sum(sizes))
+    for parameter, part in zip(parameters, buffer.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
+    return buffer
 
 
-def share(embeddings: Tensor, places: Tensor, texts: int) -> Tensor:
-    """Every rank's embeddings in one table (N + 1, D). The last row takes the filler."""
-    table = embeddings.new_zeros(texts + 1, embeddings.shape[1]).index_copy_(0, places, embeddings)
-    dist.all_reduce(table)  # each row is zero on all ranks but one, so the sum is a gather of unequal shares
-    return table
-
-
-def batch_backward(model: Any, batch: Batch, cfg: Config, world: World, scaler: torch.amp.GradScaler) -> Tensor:
-    """Add this rank's part of the global batch's gradient to `.grad`, and return its part of the mean loss."""
-    chunks = make_chunks(batch, cfg, world, model.config.pad_token_id or 0)
-    places = torch.cat([chunk.places for chunk in chunks])
-    Q, N = len(batch.queries), len(batch.queries) + len(batch.passages)
-    mine = slice(world.rank, Q, world.size)
-
-    def loss_and_gradient(embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        table = share(embeddings, places, N)
-        gradient = torch.zeros_like(table)
-        loss, gradient[mine], gradient[Q:N] = info_nce(table[mine], table[Q:N], batch.positives[mine], cfg.temperature)
-        dist.all_reduce(gradient)  # a passage gets gradient from the queries of every rank
-        return loss / Q, scaler.scale(gradient[places] / Q)
-
-    encode = partial(embed, model, cfg.pooling, world.dtype)
-    if cfg.chunk_sizes[0] > 0:
-        return cached_backward(encode, chunks, loss_and_gradient)
-    embeddings = torch.cat([encode(chunk) for chunk in chunks])  # no cache: all graphs at once
-    loss, gradient = loss_and_gradient(embeddings.detach())
-    embeddings.backward(gradient)
-    return loss
-
-
-# ---------------------------------------------------------------- Data
+# ---------------------------------------------------------------- Files
 
 # The names that sentence-transformers, FlagEmbedding, Tevatron and DPR use. A number may follow: negative_1.
 FIELDS = {
@@ -293,41 +396,59 @@ def row_texts(where: str, row: dict[str, Any]) -> tuple[str, list[str], list[str
     return found["query"][0], found["positive"], found["negative"]
 
 
-def encode_rows(files: list[Path], tokenizer: Any, cfg: Config) -> Iterator[np.ndarray]:
-    """One array a row: the number of positives, the number of texts, the bounds of the texts, and the texts.
+class Row:
+    """A row of the data, read from its int32 array in the cache. `_pack_row` writes that array:
 
-    The texts are the query, the positives and the negatives. Each is two words of its hash, then its token ids.
+        number of positives | number of texts | where each text starts, and the last ends | the texts
+
+    Text 0 is the query; `positives` and `negatives` number the others. A text is its identity, then its token ids.
     """
+
+    def __init__(self, array: np.ndarray) -> None:
+        positive_count, text_count = array[:2].tolist()
+        self.array, self.bounds = array, array[2:]
+        self.positives = range(1, 1 + positive_count)
+        self.negatives = range(1 + positive_count, text_count)
+
+    def text(self, number: int) -> tuple[bytes, np.ndarray]:
+        """Its identity and its token ids."""
+        text = self.array[self.bounds[number] : self.bounds[number + 1]]
+        identity, ids = text[:_IDENTITY_WORDS], text[_IDENTITY_WORDS:]
+        return identity.tobytes(), ids
+
+
+_IDENTITY_WORDS = 2  # of a text's hash. Texts that are equal only after truncation stay distinct
+
+
+def _pack_text(text: str, ids: list[int]) -> np.ndarray:
+    identity = np.frombuffer(hashlib.sha256(text.encode()).digest(), np.int32, _IDENTITY_WORDS)
+    return np.concatenate([identity, ids])
+
+
+def _pack_row(query: np.ndarray, positives: list[np.ndarray], negatives: list[np.ndarray]) -> np.ndarray:
+    texts = [query, *positives, *negatives]
+    counts = [len(positives), len(texts)]
+    first_text = len(counts) + len(texts) + 1  # after the counts and the bounds
+    bounds = np.cumsum([first_text, *map(len, texts)])
+    return np.concatenate([counts, bounds, *texts])
+
+
+def encode_rows(files: list[Path], tokenizer: Any, cfg: Config) -> Iterator[np.ndarray]:
+    """The array of each `Row`."""
     tokenizer = copy.deepcopy(tokenizer)  # truncating leaves its mark on a tokenizer, and this one is exported
 
     def encode(texts: list[str], prefix: str, length: int) -> dict[str, np.ndarray]:
         texts = list(dict.fromkeys(texts))
-        ids = tokenizer([prefix + text for text in texts], truncation=True, max_length=length)["input_ids"]
-        hashes = (np.frombuffer(hashlib.sha256(text.encode()).digest(), np.int32, 2) for text in texts)
-        ids = [tokens or [tokenizer.pad_token_id] for tokens in ids]  # an embedding needs a token
-        return {text: np.concatenate(parts) for text, *parts in zip(texts, hashes, ids, strict=True)}
+        encoded = tokenizer([prefix + text for text in texts], truncation=True, max_length=length)["input_ids"]
+        padding = [tokenizer.pad_token_id]  # an embedding needs a token
+        return {text: _pack_text(text, ids or padding) for text, ids in zip(texts, encoded, strict=True)}
 
     readers = ((common.read_rows if common.holds_rows(file) else table_rows)(file, cfg.encoding) for file in files)
     for rows in common.text_batches(row_texts(where, row) for reader in readers for where, row in reader):
         queries = encode([query for query, _, _ in rows], cfg.query_prefix, cfg.q_len)
         passages = encode([text for _, pos, neg in rows for text in pos + neg], cfg.document_prefix, cfg.d_len)
         for query, pos, neg in rows:
-            texts = [queries[query], *(passages[text] for text in pos + neg)]
-            bounds = np.cumsum([len(texts) + 3, *map(len, texts)])
-            yield np.concatenate([[len(pos), len(texts)], bounds, *texts])
-
-
-class Row:
-    """An array of `encode_rows`. Text 0 is the query; `positives` and `negatives` number the others."""
-
-    def __init__(self, array: np.ndarray) -> None:
-        self.array, self.bounds = array, array[2:]
-        self.positives, self.negatives = range(1, 1 + array[0]), range(1 + array[0], array[1])
-
-    def text(self, number: int) -> tuple[bytes, np.ndarray]:
-        """Its identity and its token ids."""
-        text = self.array[self.bounds[number] : self.bounds[number + 1]]
-        return text[:2].tobytes(), text[2:]
+            yield _pack_row(queries[query], [passages[text] for text in pos], [passages[text] for text in neg])
 
 
 def load_data(paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> common.Cache:
@@ -347,25 +468,35 @@ def sample_pairs() -> Iterator[dict[str, str]]:
             yield {"query": summary, "positive": ast.unparse(node)}
 
 
-def training_batch(data: common.Cache, step: int, cfg: Config) -> Batch:
-    """The global batch. Every rank builds the same one, so they agree on the distinct passages without a word."""
-    rng = np.random.default_rng([cfg.seed, step, 1])
-    rows = [Row(data[index]) for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(data))]
-    queries = [row.text(0) for row in rows]
-    passages: dict[bytes, np.ndarray] = {}
-    answers: dict[bytes, set[bytes]] = defaultdict(set)  # all that the batch's rows give as a query's positives
-    targets = []
-    for row, (query, _) in zip(rows, queries, strict=True):
-        positive = row.positives[rng.integers(len(row.positives))]
-        passages.update(map(row.text, [positive, *rng.permutation(row.negatives)[: cfg.num_negatives]]))
-        targets.append(row.text(positive)[0])
-        answers[query].update(row.text(number)[0] for number in row.positives)
-    place = {passage: index for index, passage in enumerate(passages)}
-    positives = [
-        [place[target], *(place[other] for other in answers[query] if other != target and other in place)]
-        for (query, _), target in zip(queries, targets, strict=True)
-    ]
-    return Batch([ids for _, ids in queries], list(passages.values()), positives)
+def _load_splits(cfg: Config, tokenizer: Any) -> tuple[common.Cache, common.Cache | None]:
+    common.use_sample(cfg, "docstrings and their functions", sample_pairs())
+    train = load_data(cfg.train_data, "--train_data", tokenizer, cfg)
+    valid = load_data(cfg.valid_data, "--valid_data", tokenizer, cfg) if cfg.valid_data else None
+    return train, valid
+
+
+# ---------------------------------------------------------------- The model
+
+
+def load_tokenizer(cfg: Config, config: Any) -> Any:
+    tokenizer = common.load_tokenizer(cfg, config)
+    tokenizer.padding_side = "right"  # as in training: padding on the left would move the first token
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    most = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", math.inf))
+    least = tokenizer.num_special_tokens_to_add() + 1
+    for name, length in (("q_len", cfg.q_len), ("d_len", cfg.d_len)):
+        require(least <= length <= most, f"--{name} must be from {least} to {most} for this model, not {length}")
+    return tokenizer
+
+
+def build_model(cfg: Config, config: Any, world: World) -> Any:
+    common.pick_attention(cfg, config, world, None)
+    config.use_cache = False
+    auto_class = AutoModelForTextEncoding if config.is_encoder_decoder else AutoModel
+    model = common.load_model(cfg, auto_class, config).to(world.device)
+    # A chunk adds to its own tokens' rows alone. Filling a multilingual table for each would take 40% of a CPU's step.
+    model.get_input_embeddings().sparse = world.device.type == "cpu"
+    return model
 
 
 # ---------------------------------------------------------------- Evaluation and export
@@ -438,93 +569,30 @@ def export(model: Any, tokenizer: Any, cfg: Config, name: str) -> None:
             (folder / path).write_text(json.dumps(content, indent=2))
 
 
-# ---------------------------------------------------------------- Training
+# ---------------------------------------------------------------- Flags and start-up
+
+_HELP_GROUPS = {
+    "The batch": ("batch_size", "chunk_sizes", "num_negatives", "temperature"),
+    "From a text to a vector": ("q_len", "d_len", "pooling", "query_prefix", "document_prefix"),
+}
 
 
-def load_tokenizer(cfg: Config, config: Any) -> Any:
-    tokenizer = common.load_tokenizer(cfg, config)
-    tokenizer.padding_side = "right"  # as in training: padding on the left would move the first token
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    most = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", math.inf))
-    least = tokenizer.num_special_tokens_to_add() + 1
-    for name, length in (("q_len", cfg.q_len), ("d_len", cfg.d_len)):
-        require(least <= length <= most, f"--{name} must be from {least} to {most} for this model, not {length}")
-    return tokenizer
+def _check_flags(cfg: Config) -> None:
+    cfg.at_least(1e-6, "temperature")
+    sizes = cfg.chunk_sizes
+    valid = len(sizes) <= 2 and (min(sizes) > 0 or set(sizes) == {-1})
+    require(valid, "--chunk_sizes takes one positive number, two (query and document), or -1 for no cache")
 
 
-def build_model(cfg: Config, config: Any, world: World) -> Any:
-    common.pick_attention(cfg, config, world, None)
-    config.use_cache = False
-    auto_class = AutoModelForTextEncoding if config.is_encoder_decoder else AutoModel
-    model = common.load_model(cfg, auto_class, config).to(world.device)
-    # A chunk adds to its own tokens' rows alone. Filling a multilingual table for each would take 40% of a CPU's step.
-    model.get_input_embeddings().sparse = world.device.type == "cpu"
-    return model
-
-
-def main() -> None:
-    # The data, before the ranks meet.
-    cfg = common.parse_flags(Config, __doc__)
-    config = common.load_config(cfg)
-    tokenizer = load_tokenizer(cfg, config)
-    common.use_sample(cfg, "docstrings and their functions", sample_pairs())
-    train = load_data(cfg.train_data, "--train_data", tokenizer, cfg)
-    valid = load_data(cfg.valid_data, "--valid_data", tokenizer, cfg) if cfg.valid_data else None
-
-    # The run.
-    world, stop = common.join_ranks(cfg, tf32=False), common.StopFlag()  # TF32 would round the scores
-    idle = {"batch_size": cfg.global_batch_size}
+def _open_run(cfg: Config, world: World, train: common.Cache, valid: common.Cache | None) -> common.Checkpoints:
+    """Settle the global batch, take the output folder, and say what will happen."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
+    idle = {"batch_size": cfg.global_batch_size > 0}
     cfg.global_batch_size = cfg.global_batch_size or cfg.batch_size * world.size
-    fixed = "pooling q_len d_len query_prefix document_prefix"
+    fixed = ("pooling", "q_len", "d_len", "query_prefix", "document_prefix")
     checkpoints = common.Checkpoints(cfg, world, fixed, judge=valid and valid.digest, train_data=train.digest)
-    start, steps = checkpoints.step, cfg.max_steps
-    common.announce(cfg, world, steps, len(train), "rows", idle)
-
-    # The model. No DDP, since ranks run different numbers of chunks: all gradients are views of one buffer.
-    model = build_model(cfg, config, world)
-    if cfg.compile:
-        common.compile_blocks(model, dynamic=True)
-    parameters = [p for name, p in model.named_parameters() if not name.startswith("pooler.")]
-    gradients = torch.zeros(sum(p.numel() for p in parameters), device=world.device)
-    for parameter, view in zip(parameters, gradients.split([p.numel() for p in parameters]), strict=True):
-        parameter.grad = view.view_as(parameter)
-    optimizer = torch.optim.AdamW(common.decay_groups(parameters, cfg.weight_decay), fused=True)
-    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    checkpoints.attach(model, [optimizer], scaler)
-
-    # The loop.
-    log = common.Log(cfg, world, start, steps)
-    if valid and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(model, valid, cfg, world))
-    for step in range(start + 1, steps + 1):
-        common.seed_step(cfg.seed, step, world.rank)
-        gradients.zero_()
-        part = batch_backward(model, training_batch(train, step, cfg), cfg, world, scaler)
-        dist.all_reduce(gradients)  # a sum: the loss is already divided by the global batch
-
-        scaler.unscale_(optimizer)
-        grad_norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf).item()
-        common.require_finite(step, grad_norm, scaler)
-        lr = common.learning_rate(step, steps, cfg.warmup, cfg.lr, cfg.lr / 10)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-        scaler.step(optimizer)
-        scaler.update()
-
-        totals = torch.stack([part, part.new_full((), stop.raised and step < steps)])
-        dist.all_reduce(totals)  # the global batch's loss, and whether any rank got a signal
-        loss, stopping = totals.tolist()
-        log.train(step, loss=loss, grad_norm=grad_norm, lr=lr)
-        if valid and common.due(step, cfg.eval_steps, steps):
-            log.evaluation(step, scores := evaluate(model, valid, cfg, world))
-            if checkpoints.improved(-scores["ndcg@10"]):
-                export(model, tokenizer, cfg, "best")
-        if stopping or common.due(step, cfg.save_steps, steps):
-            checkpoints.save(step, stopping > 0)
-        if stopping:
-            return log.close(finished=False)
-    export(model, tokenizer, cfg, "final")
-    log.close(finished=True)
+    common.announce(cfg, world, cfg.max_steps, len(train), "rows", idle)
+    return checkpoints
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, DynamicCache
 
 import common
-from common import World, flag, require
+from common import Amount, Count, Share, Size, World, flag, require
 
 
 @dataclass
@@ -53,54 +53,45 @@ class Config(common.Flags):
     train_data: list[str] = flag([], "files or folders; with none, a built-in sample", "--dataset_paths")
     stage: Literal[0, 1, 2] = flag(2, "0 trains the coder, 1 the two projections, 2 everything")
     head: Literal["plain", "mixture"] = flag("plain", "mixture needs --binary and no coder")
-    templates: int = flag(256, "patch templates of the mixture head")
+    templates: Size = flag(256, "patch templates of the mixture head")
     coder_path: str = flag("", "a stage 0 folder; the GPT-2 then predicts its latents")
-    latent_dim: int = flag(24, "size of the latent that stage 0 learns")
+    latent_dim: Size = flag(24, "size of the latent that stage 0 learns")
     half_coder: bool = flag(False, "run the frozen coder in half precision")
 
     render_path: str = flag("", "folder in which --font_file is looked up first")
     font_file: str = flag("", "a font's path or installed file name; by default Pillow's own")
     font_size: float = flag(8.0, "in points")
-    dpi: int = flag(180, "pixels in 72 points")
-    pixels_per_patch: int = flag(24, "height of the strip")
-    patch_width: int | None = flag(None, "by default patches are square")
-    max_seq_length: int = flag(529, "patches in a strip")
+    dpi: Size = flag(180, "pixels in 72 points")
+    pixels_per_patch: Size = flag(24, "height of the strip")
+    patch_width: Size | None = flag(None, "by default patches are square")
+    max_seq_length: Size = flag(529, "patches in a strip")
     binary: bool = flag(False, "pixels are 0 or 1, and the loss is cross-entropy")
     monospace: bool = flag(False, "one character a patch, which lets the built-in reader read")
-    max_missing_share: float = flag(0.01, "refuse a corpus in which the font lacks more than this share")
-    mp_workers: int = flag(0, "threads that render ahead of the step")
+    max_missing_share: Amount = flag(0.01, "refuse a corpus in which the font lacks more than this share")
+    mp_workers: Count = flag(0, "threads that render ahead of the step")
 
     max_steps: int = flag(1000, "length of the run; 0 only evaluates", "--total_steps")
-    global_batch_size: int = flag(16, "strips in a step, over all ranks", "--batch_size")
-    micro_batch_size: int = flag(8, "strips in one pass of one rank", "--sub_size")
+    global_batch_size: Size = flag(16, "strips in a step, over all ranks", "--batch_size")
+    micro_batch_size: Size = flag(8, "strips in one pass of one rank", "--sub_size")
     optim: Literal["AdamW", "adamw"] = flag("AdamW", "the one optimiser")
     lr: float = flag(1.5e-4, "peak learning rate; it falls on a cosine to a tenth")
-    beta1: float = flag(0.9, "AdamW's first beta")
-    beta2: float = flag(0.95, "AdamW's second beta")
+    beta1: Share = flag(0.9, "AdamW's first beta")
+    beta2: Share = flag(0.95, "AdamW's second beta")
     weight_decay: float = flag(0.05, "decay of matrices; biases and norms have none", "--decay")
     dropout: float = flag(0.0, "dropout rate of the GPT-2")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto is bf16 where fast", "--mix_precision")
     save_steps: int = flag(1000, "steps between checkpoints; 0 is only at the end", "--save_freq")
-    best_save_freq: int = flag(0, "steps between looks at whether best/ has been beaten")
+    best_save_freq: Count = flag(0, "steps between looks at whether best/ has been beaten")
     num_gpu_per_node: int | None = flag(None, "checked against the launch")
     num_node: int | None = flag(None, "checked against the launch")
 
     prompt: str | None = flag(None, "do not train: continue this text with the saved model in --backbone_path")
-    new_patches: int = flag(96, "length of a continuation")
-    temperature: float = flag(0.7, "of the mixture head's draws; 0 takes the likeliest template")
+    new_patches: Size = flag(96, "length of a continuation")
+    temperature: Amount = flag(0.7, "of the mixture head's draws; 0 takes the likeliest template")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.output_dir = self.output_dir or os.path.join("out", self.exp_type or "latent_gpt2")
-        self.at_least(0, "max_missing_share mp_workers beta1 beta2 best_save_freq temperature")
-        self.at_least(1, "templates font_size dpi patch_width global_batch_size micro_batch_size new_patches")
-        self.at_least(2, "latent_dim pixels_per_patch max_seq_length")
-        require(max(self.beta1, self.beta2) < 1, "--beta1 and --beta2 must be below 1")
-        ranks = int(os.environ.get("WORLD_SIZE", 1))
-        local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        for name, real in (("num_gpu_per_node", local), ("num_node", ranks // local)):
-            given = getattr(self, name)
-            require(given in (None, real), f"--{name} is {given}, but the launch has {real}")
+        _settle_flags(self)
 
     @property
     def trains_coder(self) -> bool:
@@ -112,9 +103,7 @@ class Config(common.Flags):
         return 0 if self.trains_coder else 1
 
 
-DRAWING = ("font_size", "dpi", "pixels_per_patch", "patch_width", "binary", "monospace")  # flags that shape the pixels
-
-# ---------------------------------------------------------------- The method: predicting
+# ---------------------------------------------------------------- The method
 
 
 class LatentGPT2(nn.Module):
@@ -174,6 +163,7 @@ class PatchEmbedding(nn.Module):
         self.centre, self.scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(()))
 
     def start_from(self, data: Tensor, deviation: Tensor) -> None:
+        """Fit to sample patches (N, Z), so that embeddings start with the standard `deviation`."""
         self.centre.copy_(data.mean(0))
         self.scale.copy_(2 / (data - self.centre).abs().sum(dim=1).mean())
         self.linear.weight.mul_(deviation / self(data).std())
@@ -190,6 +180,7 @@ class PlainHead(nn.Module):
         self.linear, self.binary = nn.Linear(width, size), binary
 
     def start_from(self, data: Tensor) -> None:
+        """Begin by predicting the mean of sample patches (N, Z)."""
         self.linear.weight.zero_()
         self.linear.bias.copy_(data.mean(0).logit(1e-4) if self.binary else data.mean(0))
 
@@ -210,24 +201,28 @@ class MixtureHead(nn.Module):
         self.linear, self.templates = nn.Linear(width, templates), nn.Parameter(torch.zeros(templates, size))
 
     def start_from(self, data: Tensor) -> None:
-        """From distinct patches. From noise, one template wins every patch and the others never learn."""
-        _, first = np.unique(np.packbits(data.numpy() > 0.5, axis=1), axis=0, return_index=True)
-        self.templates.copy_(data[np.resize(np.sort(first), len(self.templates))] - 0.5)
+        """Begin with distinct sample patches (N, P). From noise, one template would win all, and the rest not learn."""
+        _, first_of_each = np.unique(np.packbits(data.numpy() > 0.5, axis=1), axis=0, return_index=True)
+        chosen = np.resize(np.sort(first_of_each), len(self.templates))  # if there are too few, they repeat
+        self.templates.copy_(data[chosen] - 0.5)
 
     def loss(self, hidden: Tensor, target: Tensor) -> Tensor:
         """The exact negative log-likelihood, per pixel."""
-        log_weights, logits = self.linear(hidden).to(target.dtype).log_softmax(dim=-1), self.GAIN * self.templates
-        with torch.autocast(target.device.type, enabled=False):  # two large sums that nearly cancel
+        log_weights = self.linear(hidden).to(target.dtype).log_softmax(dim=-1)  # (B, T, K)
+        logits = self.GAIN * self.templates  # (K, P)
+        # A pixel x has the log-probability x * logit - softplus(logit). The two sums nearly cancel, so they need fp32.
+        with torch.autocast(target.device.type, enabled=False):
             log_fits = target @ logits.T - F.softplus(logits).sum(dim=1)  # (B, T, K)
-        # Shares below e^-60 change no sum, but as denormal numbers they would slow a CPU's backward pass many times.
         joint = log_weights + log_fits
-        joint = joint.maximum(joint.detach().amax(dim=-1, keepdim=True) - 60)
-        return -joint.logsumexp(dim=-1) / target.shape[-1]
+        # Shares below e^-60 change no sum, but as denormal numbers they would slow a CPU's backward pass many times.
+        floor = joint.detach().amax(dim=-1, keepdim=True) - 60
+        return -joint.maximum(floor).logsumexp(dim=-1) / target.shape[-1]
 
     def predict(self, hidden: Tensor, temperature: float) -> Tensor:
         scores = self.linear(hidden)
         gumbel = -torch.empty_like(scores).exponential_().log()
-        return (self.GAIN * self.templates[(scores + temperature * gumbel).argmax(dim=-1)]).sigmoid()
+        chosen = (scores + temperature * gumbel).argmax(dim=-1)  # a draw from softmax(scores / temperature)
+        return (self.GAIN * self.templates[chosen]).sigmoid()
 
 
 class Coder(nn.Module):
@@ -254,7 +249,108 @@ class Coder(nn.Module):
         return self.decoder(latents).sigmoid() if self.binary else self.decoder(latents)
 
 
-# ---------------------------------------------------------------- The method: drawing and reading
+# ---------------------------------------------------------------- The loss of a batch
+
+
+class Batch(NamedTuple):
+    strips: np.ndarray  # uint8 (B, T, P)
+    is_text: np.ndarray  # (B, T): false on padding
+    weights: Tensor  # (B,): 1, or 0 on a filler row, which gives a rank as many passes as the others
+
+
+def batch_backward(wrapped: Any, batches: list[Batch], count: int, cfg: Config, world: World, scaler: Any) -> Tensor:
+    """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of that loss."""
+    wrapped.zero_grad(set_to_none=False)
+    part = torch.zeros((), device=world.device)
+    for batch in batches:
+        strips = common.to_device(batch.strips, world.device) / 255
+        is_text = common.to_device(batch.is_text, world.device)
+        weights = is_text[:, cfg.first_target :] * batch.weights[:, None]
+        with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last pass
+            with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
+                losses = wrapped(strips)  # (B, T - first_target)
+            loss = (losses * weights).sum() / count
+            scaler.scale(loss).backward()
+        part += loss.detach()
+    return part
+
+
+# ---------------------------------------------------------------- Training
+
+
+def main() -> None:
+    # The data comes first, so that no rank times out while another prepares it.
+    cfg = common.parse_flags(Config, __doc__, groups=_HELP_GROUPS)
+    saved = adopt_earlier_stage(cfg)  # the weights, font and geometry that this stage builds on, if any
+    renderer = build_renderer(cfg, saved)
+    if cfg.prompt is not None:
+        return continue_prompt(cfg, renderer, saved)
+    config = None if cfg.trains_coder else backbone_config(cfg, saved)
+    train, valid = _load_splits(cfg, renderer)
+
+    # The run. In stage 0 the model is a Coder, and otherwise a LatentGPT2.
+    world = common.join_ranks(cfg, tf32=cfg.head != "mixture")  # TF32 would blur a likelihood
+    stop = common.StopFlag()
+    checkpoints = _open_run(cfg, world, saved, train, valid)
+    model = _model_for_training(cfg, config, world, saved, train)
+    wrapped = common.replicate(model, world)
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    groups = common.decay_groups(parameters, cfg.weight_decay)
+    # The loss is a mean over hundreds of pixels, so gradients are small, and the usual epsilon would damp many.
+    optimizer = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=1e-12, fused=True)
+    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+    checkpoints.attach(model, [optimizer], scaler)  # on a resume, this loads them
+
+    # The loop.
+    start, steps = checkpoints.step, cfg.max_steps
+    log = common.Log(cfg, world, start, steps, name=cfg.exp_type)
+    recent_losses = checkpoints.progress.setdefault("recent_losses", [])  # without validation, these judge best/
+    draw = partial(training_batches, train, cfg=cfg, world=world)  # from a step to this rank's micro-batches
+    drawn = ahead(draw, range(start + 1, steps + 1), cfg.mp_workers)
+    if valid and (start == 0 or steps == 0):
+        log.evaluation(start, evaluate(model, train, valid, start, cfg, world))
+    for step in range(start + 1, steps + 1):
+        common.seed_step(cfg.seed, step, world.rank)
+        batches, count = next(drawn)
+        loss = batch_backward(wrapped, batches, count, cfg, world, scaler)
+        dist.all_reduce(loss)
+
+        scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf).item()
+        common.require_finite(step, grad_norm, scaler)
+        lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=cfg.lr / 10)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        scaler.step(optimizer)
+        scaler.update()
+
+        log.train(step, loss=loss.item(), grad_norm=grad_norm, lr=lr)
+        best_is_due = cfg.best_save_freq and common.due(step, cfg.best_save_freq, steps)
+        if valid and (best_is_due or common.due(step, cfg.eval_steps, steps)):
+            scores = evaluate(model, train, valid, step, cfg, world)
+            log.evaluation(step, scores)
+            if checkpoints.improved(scores["valid_loss"]):
+                export(model, renderer, train.alphabet, cfg, "best")
+        if cfg.best_save_freq and not valid:
+            recent_losses.append(loss.item())
+            if best_is_due:
+                if checkpoints.improved(float(np.mean(recent_losses))):
+                    export(model, renderer, train.alphabet, cfg, "best")
+                recent_losses.clear()
+        if step < steps and stop.on_any_rank(world):
+            checkpoints.save(step, stopping=True)
+            return log.close(finished=False)
+        if common.due(step, cfg.save_steps, steps):
+            checkpoints.save(step)
+    export(model, renderer, train.alphabet, cfg, "final")
+    log.close(finished=True)
+
+
+# ======================================================================================================================
+# You may stop reading here. The rest is support: drawing and reading text, data, saved models, evaluation and writing.
+# ======================================================================================================================
+
+# ---------------------------------------------------------------- Drawing and reading, with Pillow and numpy alone
 
 # Letters of these scripts change shape with their neighbours, so they are drawn a word at a time.
 SHAPED = "\u0590-\u109f\u1100-\u11ff\u1780-\u18af\u1900-\u1cff\u200c\u200d\ua800-\uabff\ufb1d-\ufdff\ufe70-\ufefc"
@@ -325,32 +421,9 @@ class Reader:
         return "".join(self.alphabet[i] if ok else UNREADABLE for i, ok in zip(distances.argmin(1), clean, strict=True))
 
 
-# ---------------------------------------------------------------- The loss of a batch
-
-
-class Batch(NamedTuple):
-    strips: np.ndarray  # uint8 (B, T, P)
-    is_text: np.ndarray  # (B, T): false on padding
-    weights: Tensor  # (B,): 0 on filler rows
-
-
-def batch_backward(wrapped: Any, batches: list[Batch], count: int, cfg: Config, world: World, scaler: Any) -> Tensor:
-    """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of that loss."""
-    wrapped.zero_grad(set_to_none=False)
-    part = torch.zeros((), device=world.device)
-    for batch in batches:
-        strips, is_text = common.to_device(batch.strips, world.device), common.to_device(batch.is_text, world.device)
-        with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last pass
-            with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
-                losses = wrapped(strips / 255)  # (B, T - first_target)
-            loss = (losses * is_text[:, cfg.first_target :] * batch.weights[:, None]).sum() / count
-            scaler.scale(loss).backward()
-        part += loss.detach()
-    return part
-
-
 # ---------------------------------------------------------------- Data
 
+DRAWING = ("font_size", "dpi", "pixels_per_patch", "patch_width", "binary", "monospace")  # flags that shape the pixels
 PUNCTUATION = string.punctuation + "‘’“”—"  # stripped from the ends of a word
 
 
@@ -366,7 +439,7 @@ def corpus_text(files: list[Path], encoding: str) -> Iterator[str]:
         texts = (common.text_field(where, row) for where, row in common.read_rows(path, encoding))
         for text in map(clean, texts if rows else (line for _, line in common.read_lines(path, encoding))):
             if text:
-                yield " " * inside + text
+                yield f" {text}" if inside else text  # a space joins the lines of a paragraph
                 inside = True
             if inside and (rows or not text):
                 yield "\n"
@@ -463,13 +536,23 @@ def training_batches(train: Strips, step: int, cfg: Config, world: World) -> tup
 def ahead(function: Callable[[int], Any], steps: range, workers: int) -> Iterator[Any]:
     """map(function, steps), kept `workers` steps ahead. Threads will do: drawing is mostly copying."""
     with ThreadPoolExecutor(workers or 1) as pool:
-        pending = deque(pool.submit(function, step) for step in steps[:workers])
-        for index in range(len(steps)):
-            pending.extend(pool.submit(function, step) for step in steps[index + workers : index + workers + 1])
+        pending: deque[Any] = deque()
+        for step in steps:
+            pending.append(pool.submit(function, step))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
             yield pending.popleft().result()
 
 
-# ---------------------------------------------------------------- Saved models
+def _load_splits(cfg: Config, renderer: Renderer) -> tuple[Strips, Strips | None]:
+    common.use_sample(cfg, "prose", common.sample_prose())
+    train = Strips(cfg.train_data, "--train_data", renderer, cfg)
+    valid = Strips(cfg.valid_data, "--valid_data", renderer, cfg) if cfg.valid_data else None
+    return train, valid
+
+
+# ---------------------------------------------------------------- Models, new and saved
 
 
 class Saved(NamedTuple):
@@ -590,8 +673,18 @@ def build_model(cfg: Config, config: Any, size: int, saved: Saved, sample: Tenso
     return model
 
 
-# ---------------------------------------------------------------- Evaluation and writing
+def _model_for_training(cfg: Config, config: Any, world: World, saved: Saved, train: Strips) -> Any:
+    """On the device, with the fastest attention, and compiled if that is asked for."""
+    if config:
+        common.pick_attention(cfg, config, world, cfg.max_seq_length)
+        common.skip_masks(config)  # padding stands only at a strip's end, where no real patch attends to it
+    model = build_model(cfg, config, train.renderer.patch_pixels, saved, train.sample()).to(world.device)
+    if cfg.compile:
+        common.compile_blocks(model)
+    return model
 
+
+# ---------------------------------------------------------------- Evaluation and writing
 
 Sections = list[tuple[str, Tensor]]
 
@@ -716,92 +809,45 @@ def continue_prompt(cfg: Config, renderer: Renderer, saved: Saved) -> None:
     common.say(f"the picture is in {path}")
 
 
-# ---------------------------------------------------------------- Training
+# ---------------------------------------------------------------- Flags and start-up
+
+_HELP_GROUPS = {
+    "The model": ("stage", "head", "templates", "from_scratch", "config_overrides", "micro_batch_size"),
+    "The font": ("font_file", "render_path", "font_size", "dpi", "max_missing_share"),
+    "The strip": ("pixels_per_patch", "patch_width", "max_seq_length", "binary", "monospace"),
+    "Writing": ("prompt", "new_patches", "temperature"),
+    "The coder": ("coder_path", "latent_dim", "half_coder"),
+    "The optimiser": ("optim", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm"),
+}
 
 
-def main() -> None:
-    # The data, before the ranks meet.
-    cfg = common.parse_flags(Config, __doc__)
-    saved = adopt_earlier_stage(cfg)
-    renderer = build_renderer(cfg, saved)
-    if cfg.prompt is not None:
-        return continue_prompt(cfg, renderer, saved)
-    config = None if cfg.trains_coder else backbone_config(cfg, saved)
-    common.use_sample(cfg, "prose", common.sample_prose())
-    train = Strips(cfg.train_data, "--train_data", renderer, cfg)
-    valid = Strips(cfg.valid_data, "--valid_data", renderer, cfg) if cfg.valid_data else None
+def _settle_flags(cfg: Config) -> None:
+    cfg.output_dir = cfg.output_dir or os.path.join("out", cfg.exp_type or "latent_gpt2")
+    cfg.at_least(1, "font_size")
+    cfg.at_least(2, ("latent_dim", "pixels_per_patch", "max_seq_length"))
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    for name, real in (("num_gpu_per_node", local), ("num_node", ranks // local)):
+        given = getattr(cfg, name)
+        require(given in (None, real), f"--{name} is {given}, but the launch has {real}")
 
-    # The run.
-    world, stop = common.join_ranks(cfg, tf32=cfg.head != "mixture"), common.StopFlag()  # TF32 would blur a likelihood
-    fixed = " ".join(["stage head templates latent_dim coder_path max_seq_length", *DRAWING])
-    digests = {"font_file": hashlib.sha256(renderer.font_bytes).hexdigest()[:16], "train_data": train.digest}
+
+def _open_run(cfg: Config, world: World, saved: Saved, train: Strips, valid: Strips | None) -> common.Checkpoints:
+    """Take the output folder and say what will happen."""
+    fixed = ("stage", "head", "templates", "latent_dim", "coder_path", "max_seq_length", *DRAWING)
+    digests = {"font_file": hashlib.sha256(train.renderer.font_bytes).hexdigest()[:16], "train_data": train.digest}
     checkpoints = common.Checkpoints(cfg, world, fixed, judge=valid and valid.digest, **digests)
-    start, steps = checkpoints.step, cfg.max_steps
     idle = {
         "half_coder": not saved.has_coder,
         "latent_dim": not cfg.trains_coder,
-        "templates temperature": cfg.head != "mixture",
+        ("templates", "temperature"): cfg.head != "mixture",
         "render_path": not cfg.font_file,
-        "new_patches temperature": not valid,
-        "model_name_or_path from_scratch config_overrides coder_path": cfg.trains_coder,
-        "head dropout gradient_checkpointing": cfg.trains_coder,
+        ("new_patches", "temperature"): not valid,
+        ("model_name_or_path", "from_scratch", "config_overrides", "coder_path"): cfg.trains_coder,
+        ("head", "dropout", "gradient_checkpointing"): cfg.trains_coder,
     }
-    common.announce(cfg, world, steps, len(train), f"strips of {cfg.max_seq_length} patches", idle)
-
-    # The model.
-    if config:
-        common.pick_attention(cfg, config, world, cfg.max_seq_length)
-    model = build_model(cfg, config, renderer.patch_pixels, saved, train.sample()).to(world.device)
-    if cfg.compile:
-        common.compile_blocks(model)
-    wrapped = common.replicate(model, world)
-    parameters = [p for p in model.parameters() if p.requires_grad]
-    groups = common.decay_groups(parameters, cfg.weight_decay)
-    # The loss is a mean over hundreds of pixels, so gradients are small, and the usual epsilon would damp many.
-    optimizer = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=1e-12, fused=True)
-    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    checkpoints.attach(model, [optimizer], scaler)
-
-    # The loop.
-    log = common.Log(cfg, world, start, steps, name=cfg.exp_type)
-    recent = checkpoints.progress.setdefault("recent_losses", [])  # without validation, these judge best/
-    drawn = ahead(partial(training_batches, train, cfg=cfg, world=world), range(start + 1, steps + 1), cfg.mp_workers)
-    if valid and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(model, train, valid, start, cfg, world))
-    for step, (batches, count) in enumerate(drawn, start + 1):
-        common.seed_step(cfg.seed, step, world.rank)
-        part = batch_backward(wrapped, batches, count, cfg, world, scaler)
-
-        scaler.unscale_(optimizer)
-        grad_norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf).item()
-        common.require_finite(step, grad_norm, scaler)
-        lr = common.learning_rate(step, steps, cfg.warmup, cfg.lr, cfg.lr / 10)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-        scaler.step(optimizer)
-        scaler.update()
-
-        totals = torch.stack([part, part.new_full((), stop.raised and step < steps)])
-        dist.all_reduce(totals)  # the global batch's loss, and whether any rank got a signal
-        loss, stopping = totals.tolist()
-        log.train(step, loss=loss, grad_norm=grad_norm, lr=lr)
-        best_is_due = cfg.best_save_freq and common.due(step, cfg.best_save_freq, steps)
-        if valid and (best_is_due or common.due(step, cfg.eval_steps, steps)):
-            log.evaluation(step, scores := evaluate(model, train, valid, step, cfg, world))
-            if checkpoints.improved(scores["valid_loss"]):
-                export(model, renderer, train.alphabet, cfg, "best")
-        elif cfg.best_save_freq and not valid:
-            recent.append(loss)
-            if best_is_due:
-                if checkpoints.improved(float(np.mean(recent))):
-                    export(model, renderer, train.alphabet, cfg, "best")
-                recent.clear()
-        if stopping or common.due(step, cfg.save_steps, steps):
-            checkpoints.save(step, stopping > 0)
-        if stopping:
-            return log.close(finished=False)
-    export(model, renderer, train.alphabet, cfg, "final")
-    log.close(finished=True)
+    common.announce(cfg, world, cfg.max_steps, len(train), f"strips of {cfg.max_seq_length} patches", idle)
+    return checkpoints
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ from torch.distributed.tensor import DTensor
 from transformers import Adafactor, AutoModelForSeq2SeqLM
 
 import common
-from common import World, flag, require
+from common import Amount, Count, Share, Size, World, flag, require
 
 
 @dataclass
@@ -47,66 +47,42 @@ class Config(common.Flags):
     model_type: Literal["t5", "mt5"] | None = flag(None, "checked against the model")
     output_dir: str = flag("out/t5_span", "where the run's files go", "--save_dir")
     data_dir: str = flag("", "folder in which --train_data and --valid_data are looked up")
-    num_workers: int | None = flag(None, "most threads that tokenise; by default one a core")
+    num_workers: Count | None = flag(None, "most threads that tokenise; by default one a core")
     question_marker: str = flag("问题：", "a line that starts with this and holds --answer_marker is supervised")
     answer_marker: str = flag("答案：", "stands between a supervised line's source and its target")
-    max_unk_share: float = flag(0.05, "refuse a corpus in which more than this share of the tokens is <unk>")
+    max_unk_share: Amount = flag(0.05, "refuse a corpus in which more than this share of the tokens is <unk>")
 
     training_objective: Literal["span_corruption", "prefix_lm"] = flag("span_corruption", "what plain text teaches")
     corruption_rate: float = flag(0.15, "share of a window's tokens that is hidden")
     mean_span_length: float = flag(3.0, "mean length of a hidden span")
-    max_extra_id: int = flag(100, "most sentinels in a window")
-    source_max_token_len: int = flag(512, "most tokens of a source")
-    target_max_token_len: int = flag(512, "most tokens of a target")
+    max_extra_id: Size = flag(100, "most sentinels in a window")
+    source_max_token_len: Size = flag(512, "most tokens of a source")
+    target_max_token_len: Size = flag(512, "most tokens of a target")
 
-    gpus: int | None = flag(None, "start this many ranks on this node")
+    gpus: Count | None = flag(None, "start this many ranks on this node")
     strategy: Literal["ddp", "fsdp", "deepspeed_stage_3"] = flag("ddp", "fsdp and deepspeed_stage_3 are the same")
-    global_batch_size: int = flag(128, "examples in a step, over all ranks")
-    micro_batch_size: int = flag(2, "examples in one pass of one rank")
-    valid_batch_size: int = flag(4, "examples in one pass of validation")
+    global_batch_size: Size = flag(128, "examples in a step, over all ranks")
+    micro_batch_size: Size = flag(2, "examples in one pass of one rank")
+    valid_batch_size: Size = flag(4, "examples in one pass of validation")
     optimizer: Literal["adafactor", "adamw"] | None = flag(None, "by default adafactor, and adamw with fsdp")
     lr: float = flag(None, "fixed rate after warm-up; by default 1e-3 for adafactor and 1e-4 for adamw")
     weight_decay: float = flag(None, "decay of matrices; by default 0 for adafactor and 0.01 for adamw", "--l2")
-    beta1: float = flag(0.9, "AdamW's first beta")
-    beta2: float = flag(0.95, "AdamW's second beta")
+    beta1: Share = flag(0.9, "AdamW's first beta")
+    beta2: Share = flag(0.95, "AdamW's second beta")
     max_grad_norm: float = flag(1.0, "clip the gradient to this norm; 0 does not clip", "--gradient_clip_val")
 
-    max_epochs: float = flag(1.0, "length of the run, where --max_steps is not given")
+    max_epochs: Amount = flag(1.0, "length of the run, where --max_steps is not given")
     monitor: Literal["avg_train_loss", "valid_loss", "valid_accuracy"] = flag(None, "ranks epochs, picks best/")
     mode: Literal["min", "max"] | None = flag(None, "which way --monitor improves; by default as its name suggests")
-    patience: int = flag(0, "stop after this many judged epochs without improvement; 0 never does")
+    patience: Count = flag(0, "stop after this many judged epochs without improvement; 0 never does")
     save_top_k: int = flag(0, "keep the weights of this many best epochs; -1 keeps every epoch's")
-    check_val_every_n_epoch: int | None = flag(None, "epochs between evaluations; 1 if epochs are judged by them")
-    show_training_ex: int = flag(0, "print a source, its target and the prediction every this many steps")
+    check_val_every_n_epoch: Size | None = flag(None, "epochs between evaluations; 1 if epochs are judged by them")
+    show_training_ex: Count = flag(0, "print a source, its target and the prediction every this many steps")
     log_steps: int = flag(10, "steps between training rows", "--log_every_n_steps")
 
     def __post_init__(self) -> None:
-        self.optimizer = self.optimizer or ("adafactor" if self.strategy == "ddp" else "adamw")
-        lr, decay = (1e-3, 0.0) if self.optimizer == "adafactor" else (1e-4, 0.01)
-        self.lr = lr if self.lr is None else self.lr
-        self.weight_decay = decay if self.weight_decay is None else self.weight_decay
-        self.train_data = [os.path.join(self.data_dir, path) for path in self.train_data]
-        self.valid_data = [os.path.join(self.data_dir, path) for path in self.valid_data]
         super().__post_init__()
-        self.at_least(-1, "save_top_k")
-        self.at_least(0, "num_workers max_unk_share gpus beta1 beta2 max_epochs patience show_training_ex")
-        self.at_least(1, "mean_span_length max_extra_id global_batch_size micro_batch_size valid_batch_size")
-        self.at_least(1, "check_val_every_n_epoch")
-        self.at_least(3, "source_max_token_len target_max_token_len")
-        require(0 < self.corruption_rate < 1, "--corruption_rate must be above 0 and below 1")
-        require(max(self.beta1, self.beta2) < 1, "--beta1 and --beta2 must be below 1")
-        require(self.question_marker and self.answer_marker, "--question_marker and --answer_marker cannot be empty")
-        require(self.train_data or not self.data_dir, "--data_dir needs --train_data; to read all of it, give '.'")
-        require(self.precision != "fp16", "--precision fp16: T5's activations overflow its range; use bf16 or fp32")
-        sharded_adafactor = self.strategy != "ddp" and self.optimizer == "adafactor"
-        require(not sharded_adafactor, "--optimizer adafactor needs whole matrices; use adamw, or --strategy ddp")
-
-        validates = self.valid_data or not self.train_data  # the built-in sample has a validation split
-        self.monitor = self.monitor or ("valid_loss" if validates else "avg_train_loss")
-        self.mode = self.mode or ("max" if self.monitor == "valid_accuracy" else "min")
-        require(validates or self.monitor == "avg_train_loss", f"--monitor {self.monitor} needs --valid_data")
-        if self.monitor != "avg_train_loss" and (self.patience or self.save_top_k > 0):
-            self.check_val_every_n_epoch = self.check_val_every_n_epoch or 1
+        _settle_flags(self)
 
 
 # ---------------------------------------------------------------- The method
@@ -114,8 +90,9 @@ class Config(common.Flags):
 
 def span_counts(length: int, rate: float, mean_span: float) -> tuple[int, int]:
     """How many of a window's tokens are hidden, and in how many spans."""
-    hidden = min(max(round(length * rate), 1), length - 1)
-    return hidden, min(max(round(hidden / mean_span), 1), length - hidden)
+    hidden = min(max(round(length * rate), 1), length - 1)  # hide at least one token, and keep at least one
+    spans = min(max(round(hidden / mean_span), 1), length - hidden)  # a kept token stands before every span
+    return hidden, spans
 
 
 def corrupt_spans(
@@ -133,30 +110,39 @@ def corrupt_spans(
         cuts = np.sort(rng.choice(total - 1, spans - 1, replace=False)) + 1
         return np.diff(cuts, prepend=0, append=total)
 
-    lengths = np.column_stack([random_lengths(len(tokens) - hidden), random_lengths(hidden)]).ravel()
-    runs = np.split(tokens, np.cumsum(lengths)[:-1])  # kept, hidden, kept, hidden, ...
-    source, target = [], []
-    for span in range(spans):
-        source += [*runs[2 * span].tolist(), sentinels[span]]
-        target += [sentinels[span], *runs[2 * span + 1].tolist()]
+    kept_lengths = random_lengths(len(tokens) - hidden)
+    hidden_lengths = random_lengths(hidden)
+    source, target, start = [], [], 0
+    for span in range(spans):  # the window is a kept run, a hidden run, a kept run, and so on
+        gap = start + kept_lengths[span]
+        end = gap + hidden_lengths[span]
+        source += [*tokens[start:gap].tolist(), sentinels[span]]
+        target += [sentinels[span], *tokens[gap:end].tolist()]
+        start = end
     return np.array([*source, eos]), np.array([*target, eos])
 
 
 def window_length(source_length: int, target_length: int, rate: float, mean_span: float) -> int:
     """The longest window whose source and target fit: 568 tokens for a source of 512, at rate 0.15 and span 3."""
+
+    def fits(length: int) -> bool:
+        hidden, spans = span_counts(length, rate, mean_span)
+        added = spans + 1  # each side gets a sentinel for every span, and the end-of-sequence token
+        return length - hidden + added <= source_length and hidden + added <= target_length
+
     length = 2
-    while True:
-        hidden, spans = span_counts(length + 1, rate, mean_span)
-        if length + 1 - hidden + spans + 1 > source_length or hidden + spans + 1 > target_length:
-            return length
+    while fits(length + 1):
         length += 1
+    return length
 
 
 def split_prefix(
     tokens: np.ndarray, source_length: int, target_length: int, eos: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The prefix language-model objective: cut anywhere that lets both parts fit, and predict the second."""
-    cut = rng.integers(max(1, len(tokens) - target_length + 1), min(len(tokens), source_length))
+    earliest = max(1, len(tokens) - target_length + 1)
+    latest = min(len(tokens), source_length) - 1
+    cut = rng.integers(earliest, latest + 1)
     return np.append(tokens[:cut], eos), np.append(tokens[cut:], eos)
 
 
@@ -167,7 +153,16 @@ class Batch(NamedTuple):
     source: Tensor  # (B, S)
     source_mask: Tensor | None  # (B, S); None where nothing is padded
     target: Tensor  # (B, T)
-    weights: Tensor  # (B, T): 0 on padding and on filler rows
+    weights: Tensor  # (B, T): 1, or 0 on padding and on filler rows, which give a rank as many passes as the others
+
+
+def training_batches(train: "Corpus", step: int, cfg: Config, world: World) -> tuple[list[Batch], int]:
+    """This rank's micro-batches, and the number of targets in the global batch."""
+    drawn = common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))
+    # For a window of text, `pair` calls `corrupt_spans`. The epoch is in its seed, so each epoch hides other spans.
+    pairs = [train.pair(index, (cfg.seed, epoch)) for epoch, index in drawn]
+    count = sum(len(target) for _, target in pairs)
+    return train.batches(pairs, cfg.micro_batch_size, world), count
 
 
 class Seq2Seq(nn.Module):
@@ -180,6 +175,7 @@ class Seq2Seq(nn.Module):
     def forward(self, batch: Batch) -> Any:
         """In training, the summed cross-entropy. In evaluation, that of each target, and its likeliest token."""
         t5, config = self.t5, self.t5.config
+        # The decoder predicts each target token from those before it, so its input is the target, shifted right.
         shifted = nn.functional.pad(batch.target[:, :-1], (1, 0), value=config.decoder_start_token_id)
         with torch.autocast(batch.source.device.type, self.dtype, enabled=self.dtype != torch.float32):
             encoded = t5.encoder(input_ids=batch.source, attention_mask=batch.source_mask).last_hidden_state
@@ -191,29 +187,105 @@ class Seq2Seq(nn.Module):
             ).last_hidden_state  # (B, T, D)
         if shares_head(config):
             hidden = hidden * config.d_model**-0.5
-        rows = hidden.flatten(0, 1), t5.lm_head.weight, batch.target.flatten()
+        hidden, targets = hidden.flatten(0, 1), batch.target.flatten()
         if self.training:
-            return common.HeadLoss.apply(*rows, batch.weights.flatten(), self.dtype)
-        return common.head_scores(*rows, self.dtype)
+            return common.HeadLoss.apply(hidden, t5.lm_head.weight, targets, batch.weights.flatten(), self.dtype)
+        return common.head_scores(hidden, t5.lm_head.weight, targets, self.dtype)
 
 
 def shares_head(config: Any) -> bool:
-    """Only the first T5 reads out through its embedding, scaled. transformers 5 calls every T5 tied, so ask this."""
-    return getattr(config, "scale_decoder_outputs", False)
+    """Whether the output layer is the embedding table, with its input scaled down. Only the first T5 is built so."""
+    return getattr(config, "scale_decoder_outputs", False)  # transformers 5 sets tie_word_embeddings on every T5
 
 
 def batch_backward(wrapped: Any, batches: list[Batch], count: int, world: World) -> Tensor:
     """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of that loss."""
     wrapped.zero_grad(set_to_none=False)
-    part, sharded = torch.zeros((), device=world.device), isinstance(wrapped, FSDPModule)
+    part = torch.zeros((), device=world.device)
     for batch in batches:
-        # DDP sums over ranks in the last pass. FSDP averages, and in every pass, or each rank would hold all of it.
-        with nullcontext() if batch is batches[-1] or sharded else wrapped.no_sync():
-            loss = wrapped(batch) / count
-            (loss * world.size if sharded else loss).backward()
+        if isinstance(wrapped, FSDPModule):
+            # FSDP reduces in every pass, or each rank would hold the whole gradient. It averages, and we need the sum.
+            loss = wrapped(batch) / count  # type: ignore[operator]
+            (loss * world.size).backward()
+        else:
+            with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last pass
+                loss = wrapped(batch) / count
+                loss.backward()
         part += loss.detach()
     return part
 
+
+# ---------------------------------------------------------------- Training
+
+
+def main() -> None:
+    # The data comes first, so that no rank times out while another prepares it.
+    cfg = common.parse_flags(Config, __doc__, groups=_HELP_GROUPS)
+    config = _load_config(cfg)
+    tokenizer = common.load_tokenizer(cfg, config)
+    train, valid = _load_splits(cfg, tokenizer)
+    if cfg.gpus and cfg.gpus > 1 and "RANK" not in os.environ:
+        launch(cfg.gpus)  # starts this script once for each rank, and does not return
+
+    # The run.
+    world, stop = common.join_ranks(cfg), common.StopFlag()
+    checkpoints, steps = _open_run(cfg, world, train, valid)
+    epochs = Epochs(cfg, len(train), checkpoints)  # keeps the best weights, and stops early
+    model = build_model(cfg, config, world)
+    epochs.say_disk_needed(model, steps)
+    if cfg.compile:
+        common.compile_blocks(model, dynamic=True)
+    wrapped = distribute(model, cfg, world)  # Seq2Seq, inside DDP or FSDP
+    parameters = list(model.parameters())
+    optimizer = _build_optimizer(parameters, cfg)
+    scaler = torch.amp.GradScaler(enabled=False)  # only for the shared helpers: T5 overflows in fp16
+    checkpoints.attach(model, [optimizer], scaler)  # on a resume, this loads them
+
+    # The loop.
+    start = checkpoints.step
+    log = common.Log(cfg, world, start, steps)
+    if valid and (start == 0 or steps == 0):
+        log.evaluation(start, evaluate(wrapped, valid, cfg, world))
+    for step in range(start + 1, steps + 1):
+        if epochs.out_of_patience():
+            common.say(f"stopping early: {cfg.monitor} has not improved since epoch {epochs.ranked()[0]}")
+            break
+        common.seed_step(cfg.seed, step, world.rank)
+        batches, count = training_batches(train, step, cfg, world)
+        loss = batch_backward(wrapped, batches, count, world)
+        dist.all_reduce(loss)
+
+        norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)
+        grad_norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()  # FSDP gives a DTensor
+        common.require_finite(step, grad_norm, scaler)
+        lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=cfg.lr)  # constant after warm-up
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+
+        log.train(step, loss=loss.item(), grad_norm=grad_norm, lr=lr)
+        if cfg.show_training_ex and step % cfg.show_training_ex == 0:
+            show_example(wrapped, batches[0], tokenizer)
+        scores = epochs.after_step(step, loss.item())  # empty unless an epoch ends here
+        if scores:
+            log.evaluation(step, scores)
+        if valid and (common.due(step, cfg.eval_steps, steps) or epochs.needs_evaluation(scores)):
+            valid_scores = evaluate(wrapped, valid, cfg, world)
+            log.evaluation(step, valid_scores)
+            scores |= valid_scores
+        epochs.keep_weights(scores, model, tokenizer)
+        if step < steps and stop.on_any_rank(world):
+            checkpoints.save(step, stopping=True)
+            return log.close(finished=False)
+        if common.due(step, cfg.save_steps, steps) or epochs.out_of_patience():
+            checkpoints.save(step)
+    export(model, tokenizer, cfg, "final")
+    log.close(finished=True)
+
+
+# ======================================================================================================================
+# You may stop reading here. The rest is support: file formats, the model's set-up, evaluation, export and launching.
+# ======================================================================================================================
 
 # ---------------------------------------------------------------- Data
 
@@ -350,11 +422,58 @@ class Corpus(common.Cache):
         return batches
 
 
-def training_batches(train: Corpus, step: int, cfg: Config, world: World) -> tuple[list[Batch], int]:
-    """This rank's micro-batches, and the number of targets in the global batch. Each epoch draws new masks."""
-    drawn = common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))
-    pairs = [train.pair(index, (cfg.seed, epoch)) for epoch, index in drawn]
-    return train.batches(pairs, cfg.micro_batch_size, world), sum(len(target) for _, target in pairs)
+def _load_splits(cfg: Config, tokenizer: Any) -> tuple[Corpus, Corpus | None]:
+    if cfg.num_workers is not None:
+        os.environ["RAYON_NUM_THREADS"] = str(max(1, cfg.num_workers))  # the tokenizers library's pool
+    common.use_sample(cfg, "prose", common.sample_prose())
+    train = Corpus(cfg.train_data, "--train_data", tokenizer, cfg)
+    valid = Corpus(cfg.valid_data, "--valid_data", tokenizer, cfg) if cfg.valid_data else None
+    return train, valid
+
+
+# ---------------------------------------------------------------- The model
+
+
+def _load_config(cfg: Config) -> Any:
+    config = common.load_config(cfg)
+    require(config.model_type in ("t5", "mt5"), f"--model_name_or_path must be a T5 or mT5, not {config.model_type}")
+    require(cfg.model_type in (None, config.model_type), f"--model_type must be {config.model_type} for this model")
+    return config
+
+
+def build_model(cfg: Config, config: Any, world: World) -> Any:
+    """Still on the host, since a model that is to be sharded may not fit the device."""
+    common.pick_attention(cfg, config, world, None)
+    config.decoder_start_token_id = getattr(config, "decoder_start_token_id", None) or config.pad_token_id
+    t5 = common.load_model(cfg, AutoModelForSeq2SeqLM, config)
+    if cfg.from_scratch and not shares_head(config):
+        t5.lm_head.weight = nn.Parameter(torch.randn_like(t5.lm_head.weight) * config.d_model**-0.5)
+    for stack in (t5.encoder, t5.decoder):
+        # Every layer adds this (S, S, heads) bias to its scores. Lay it out as they are: by head, in their type.
+        stack.block[0].layer[0].SelfAttention.relative_attention_bias.register_forward_hook(
+            lambda _, __, bias: bias.to(world.dtype).movedim(2, 0).contiguous().movedim(0, 2)
+        )
+    return t5
+
+
+def distribute(t5: Any, cfg: Config, world: World) -> Any:
+    """The replicated or sharded module around the T5."""
+    if cfg.strategy == "ddp":
+        return common.replicate(Seq2Seq(t5, world.dtype).to(world.device), world)
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # blocks return a view, the bias; nothing writes to it
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    # Gather blocks in the compute precision: a copy made by autocast would stay whole until the backward pass.
+    policy = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for block in [*t5.encoder.block, *t5.decoder.block]:
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    return fully_shard(Seq2Seq(t5, world.dtype), mesh=mesh)
+
+
+def _build_optimizer(parameters: list[Tensor], cfg: Config) -> torch.optim.Optimizer:
+    groups = common.decay_groups(parameters, cfg.weight_decay)
+    if cfg.optimizer == "adafactor":  # not torch's, whose steps scale with the size of the parameter
+        return Adafactor(groups, cfg.lr, scale_parameter=False, relative_step=False)
+    return torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
 
 
 # ---------------------------------------------------------------- Evaluation and export
@@ -411,6 +530,12 @@ class Epochs:
         if checkpoints.new_judge:
             self.scores.clear()
 
+    def say_disk_needed(self, t5: Any, steps: int) -> None:
+        if self.cfg.save_top_k == -1:
+            kept = min(steps, steps * self.cfg.global_batch_size // self.examples)
+            gigabytes = kept * 4 * t5.num_parameters() / 1e9
+            common.say(f"--save_top_k -1 keeps up to {kept:,} epochs, which take {gigabytes:,.3g} GB of disk")
+
     def after_step(self, step: int, loss: float) -> dict[str, Any]:
         """If an epoch ends with this step, its number and its mean loss."""
         self.losses.append(loss)
@@ -430,8 +555,10 @@ class Epochs:
         return sorted(self.scores, key=self.scores.__getitem__)
 
     def out_of_patience(self) -> bool:
-        best = self.ranked()[:1]
-        return bool(best) and 0 < self.cfg.patience <= sum(epoch > best[0] for epoch in self.scores)
+        if not self.cfg.patience or not self.scores:
+            return False
+        best = self.ranked()[0]
+        return sum(epoch > best for epoch in self.scores) >= self.cfg.patience
 
     def needs_evaluation(self, scores: dict[str, Any]) -> bool:
         every = self.cfg.check_val_every_n_epoch
@@ -447,11 +574,49 @@ class Epochs:
             self.record(scores)
             if top_k == -1 or epoch in self.ranked()[:top_k]:
                 export(t5, tokenizer, cfg, f"epochs/epoch_{epoch:04d}")
-            for outranked in self.ranked()[top_k:] if top_k > 0 and dist.get_rank() == 0 else ():
-                common.remove(Path(cfg.output_dir, f"epochs/epoch_{outranked:04d}"))
+            if top_k > 0 and dist.get_rank() == 0:
+                for outranked in self.ranked()[top_k:]:
+                    common.remove(Path(cfg.output_dir, f"epochs/epoch_{outranked:04d}"))
 
 
-# ---------------------------------------------------------------- Training
+# ---------------------------------------------------------------- Flags and start-up
+
+_HELP_GROUPS = {
+    "The size of the job": ("gpus", "strategy", "micro_batch_size", "valid_batch_size", "max_epochs"),
+    "The objective": ("training_objective", "corruption_rate", "mean_span_length", "max_extra_id"),
+    "Lengths": ("source_max_token_len", "target_max_token_len"),
+    "The corpus": ("data_dir", "question_marker", "answer_marker", "max_unk_share", "num_workers"),
+    "The optimiser": ("optimizer", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm"),
+    "Epochs": ("monitor", "mode", "patience", "save_top_k", "check_val_every_n_epoch"),
+}
+
+
+def _settle_flags(cfg: Config) -> None:
+    """Fill in the defaults that depend on other flags, and refuse what cannot work."""
+    cfg.at_least(-1, "save_top_k")
+    cfg.at_least(1, "mean_span_length")
+    cfg.at_least(3, ("source_max_token_len", "target_max_token_len"))
+    require(0 < cfg.corruption_rate < 1, "--corruption_rate must be above 0 and below 1")
+    require(cfg.question_marker and cfg.answer_marker, "--question_marker and --answer_marker cannot be empty")
+    require(cfg.precision != "fp16", "--precision fp16: T5's activations overflow its range; use bf16 or fp32")
+
+    require(cfg.train_data or not cfg.data_dir, "--data_dir needs --train_data; to read all of it, give '.'")
+    cfg.train_data = [os.path.join(cfg.data_dir, path) for path in cfg.train_data]
+    cfg.valid_data = [os.path.join(cfg.data_dir, path) for path in cfg.valid_data]
+
+    cfg.optimizer = cfg.optimizer or ("adafactor" if cfg.strategy == "ddp" else "adamw")
+    sharded_adafactor = cfg.strategy != "ddp" and cfg.optimizer == "adafactor"
+    require(not sharded_adafactor, "--optimizer adafactor needs whole matrices; use adamw, or --strategy ddp")
+    lr, decay = (1e-3, 0.0) if cfg.optimizer == "adafactor" else (1e-4, 0.01)
+    cfg.lr = lr if cfg.lr is None else cfg.lr
+    cfg.weight_decay = decay if cfg.weight_decay is None else cfg.weight_decay
+
+    validates = cfg.valid_data or not cfg.train_data  # the built-in sample has a validation split
+    cfg.monitor = cfg.monitor or ("valid_loss" if validates else "avg_train_loss")
+    cfg.mode = cfg.mode or ("max" if cfg.monitor == "valid_accuracy" else "min")
+    require(validates or cfg.monitor == "avg_train_loss", f"--monitor {cfg.monitor} needs --valid_data")
+    if cfg.monitor != "avg_train_loss" and (cfg.patience or cfg.save_top_k > 0):
+        cfg.check_val_every_n_epoch = cfg.check_val_every_n_epoch or 1
 
 
 def launch(ranks: int) -> NoReturn:
@@ -459,136 +624,43 @@ def launch(ranks: int) -> NoReturn:
     if not torch.cuda.is_available():
         common.say(f"notice: there is no GPU; --gpus starts {ranks} CPU ranks")
     with socket.create_server(("127.0.0.1", 0)) as free:
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": ranks}
-    shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", max(1, torch.get_num_threads() // ranks))
+        port = free.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+    shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     children = []
     for rank in range(ranks):
-        env = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-        children.append(subprocess.Popen([sys.executable, __file__, *sys.argv[1:]], env=os.environ | env))
+        env = os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        children.append(subprocess.Popen([sys.executable, __file__, *sys.argv[1:]], env=env))
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda received, _: children[0].send_signal(received))  # one rank tells the others
-    status = next(filter(None, (os.waitstatus_to_exitcode(os.wait()[1]) for _ in children)), 0)
+    for _ in children:
+        _, outcome = os.wait()  # of whichever child ends next
+        status = os.waitstatus_to_exitcode(outcome)
+        if status != 0:
+            break
     for child in children:
         child.kill()
-    sys.exit(status if status >= 0 else 128 - status)
+    sys.exit(status if status >= 0 else 128 - status)  # a shell reports death by signal n as 128 + n
 
 
-def build_model(cfg: Config, config: Any, world: World) -> Any:
-    """Still on the host, since a model that is to be sharded may not fit the device."""
-    common.pick_attention(cfg, config, world, None)
-    config.decoder_start_token_id = getattr(config, "decoder_start_token_id", None) or config.pad_token_id
-    t5 = common.load_model(cfg, AutoModelForSeq2SeqLM, config)
-    if cfg.from_scratch and not shares_head(config):
-        t5.lm_head.weight = nn.Parameter(torch.randn_like(t5.lm_head.weight) * config.d_model**-0.5)
-    for stack in (t5.encoder, t5.decoder):
-        # Every layer adds this (S, S, heads) bias to its scores. Lay it out as they are: by head, in their type.
-        stack.block[0].layer[0].SelfAttention.relative_attention_bias.register_forward_hook(
-            lambda _, __, bias: bias.to(world.dtype).movedim(2, 0).contiguous().movedim(0, 2)
-        )
-    return t5
-
-
-def distribute(t5: Any, cfg: Config, world: World) -> Any:
-    """The replicated or sharded module around the T5."""
-    if cfg.strategy == "ddp":
-        return common.replicate(Seq2Seq(t5, world.dtype).to(world.device), world)
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # blocks return a view, the bias; nothing writes to it
-    mesh = init_device_mesh(world.device.type, (world.size,))
-    # Gather blocks in the compute precision: a copy made by autocast would stay whole until the backward pass.
-    policy = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for block in [*t5.encoder.block, *t5.decoder.block]:
-        fully_shard(block, mesh=mesh, mp_policy=policy)
-    return fully_shard(Seq2Seq(t5, world.dtype), mesh=mesh)
-
-
-def main() -> None:
-    # The data, before the ranks meet.
-    cfg = common.parse_flags(Config, __doc__)
-    if cfg.num_workers is not None:
-        os.environ["RAYON_NUM_THREADS"] = str(max(1, cfg.num_workers))  # the tokenizers library's pool
-    config = common.load_config(cfg)
-    require(config.model_type in ("t5", "mt5"), f"--model_name_or_path must be a T5 or mT5, not {config.model_type}")
-    require(cfg.model_type in (None, config.model_type), f"--model_type must be {config.model_type} for this model")
-    tokenizer = common.load_tokenizer(cfg, config)
-    common.use_sample(cfg, "prose", common.sample_prose())
-    train = Corpus(cfg.train_data, "--train_data", tokenizer, cfg)
-    valid = Corpus(cfg.valid_data, "--valid_data", tokenizer, cfg) if cfg.valid_data else None
-    if cfg.gpus and cfg.gpus > 1 and "RANK" not in os.environ:
-        launch(cfg.gpus)
+def _open_run(cfg: Config, world: World, train: Corpus, valid: Corpus | None) -> tuple[common.Checkpoints, int]:
+    """Take the output folder and say what will happen. Also returns the number of steps."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", cfg.gpus or 1))
     require(not cfg.gpus or cfg.gpus == local_ranks, f"--gpus is {cfg.gpus}, but this node runs {local_ranks} ranks")
-
-    # The run.
-    world, stop = common.join_ranks(cfg), common.StopFlag()
-    fixed = "optimizer training_objective source_max_token_len corruption_rate mean_span_length"
+    fixed = ("optimizer", "training_objective", "source_max_token_len", "corruption_rate", "mean_span_length")
     judge = (cfg.monitor, cfg.mode, valid.digest if valid and cfg.monitor != "avg_train_loss" else None)
     checkpoints = common.Checkpoints(cfg, world, fixed, judge=judge, train_data=train.digest)
-    start, epochs = checkpoints.step, Epochs(cfg, len(train), checkpoints)
     steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
     idle = {
         "max_epochs": cfg.max_steps is not None,
-        "valid_batch_size check_val_every_n_epoch": not valid,
-        "beta1 beta2": cfg.optimizer != "adamw",
-        "corruption_rate mean_span_length max_extra_id": cfg.training_objective == "prefix_lm",
+        ("valid_batch_size", "check_val_every_n_epoch"): not valid,
+        ("beta1", "beta2"): cfg.optimizer != "adamw",
+        ("corruption_rate", "mean_span_length", "max_extra_id"): cfg.training_objective == "prefix_lm",
     }
     common.announce(cfg, world, steps, len(train), "examples", idle)
     common.say("\n".join(corpus.summary for corpus in (train, valid) if corpus))
-
-    # The model.
-    model = build_model(cfg, config, world)
-    if cfg.save_top_k == -1:
-        kept, size = min(steps, steps * cfg.global_batch_size // len(train)), 4 * model.num_parameters()
-        common.say(f"--save_top_k -1 keeps up to {kept:,} epochs, which take {kept * size / 1e9:,.3g} GB of disk")
-    if cfg.compile:
-        common.compile_blocks(model, dynamic=True)
-    wrapped = distribute(model, cfg, world)
-    parameters = list(model.parameters())
-    groups = common.decay_groups(parameters, cfg.weight_decay)
-    if cfg.optimizer == "adafactor":  # not torch's, whose steps scale with the size of the parameter
-        optimizer = Adafactor(groups, cfg.lr, scale_parameter=False, relative_step=False)
-    else:
-        optimizer = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
-    scaler = torch.amp.GradScaler(enabled=False)  # there is no fp16 here
-    checkpoints.attach(model, [optimizer], scaler)
-
-    # The loop.
-    log = common.Log(cfg, world, start, steps)
-    if valid and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(wrapped, valid, cfg, world))
-    for step in range(start + 1, steps + 1):
-        if epochs.out_of_patience():
-            common.say(f"stopping early: {cfg.monitor} has not improved since epoch {epochs.ranked()[0]}")
-            break
-        common.seed_step(cfg.seed, step, world.rank)
-        batches, count = training_batches(train, step, cfg, world)
-        part = batch_backward(wrapped, batches, count, world)
-
-        norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)
-        grad_norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
-        common.require_finite(step, grad_norm, scaler)
-        lr = common.learning_rate(step, steps, cfg.warmup, cfg.lr, cfg.lr)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-        optimizer.step()
-
-        totals = torch.stack([part, part.new_full((), stop.raised and step < steps)])
-        dist.all_reduce(totals)  # the global batch's loss, and whether any rank got a signal
-        loss, stopping = totals.tolist()
-        log.train(step, loss=loss, grad_norm=grad_norm, lr=lr)
-        if cfg.show_training_ex and step % cfg.show_training_ex == 0:
-            show_example(wrapped, batches[0], tokenizer)
-        if scores := epochs.after_step(step, loss):
-            log.evaluation(step, scores)
-        if valid and (common.due(step, cfg.eval_steps, steps) or epochs.needs_evaluation(scores)):
-            log.evaluation(step, latest := evaluate(wrapped, valid, cfg, world))
-            scores |= latest
-        epochs.keep_weights(scores, model, tokenizer)
-        if stopping or epochs.out_of_patience() or common.due(step, cfg.save_steps, steps):
-            checkpoints.save(step, stopping > 0)
-        if stopping:
-            return log.close(finished=False)
-    export(model, tokenizer, cfg, "final")
-    log.close(finished=True)
+    return checkpoints, steps
 
 
 if __name__ == "__main__":

@@ -3,12 +3,19 @@
 import ast
 import re
 import sys
-import types
 
 import pytest
-from launcher import ROOT
+from launcher import ROOT, finish, shell
 
-TRAINERS = ["grad_cache", "gpt2_pretrain", "t5_span", "latent_gpt2"]
+import common
+
+# Each trainer, with the libraries that its method may need.
+TRAINERS = {
+    "grad_cache": {"torch", "numpy"},
+    "gpt2_pretrain": {"torch"},
+    "t5_span": {"numpy"},
+    "latent_gpt2": {"torch", "numpy", "PIL", "transformers"},  # its backbone and that one's cache are transformers'
+}
 
 
 def snippet(name):
@@ -22,18 +29,45 @@ def test_the_snippet_runs(name):
     exec(snippet(name), {})
 
 
-@pytest.mark.parametrize("name", TRAINERS)
-def test_the_snippet_runs_on_the_method_pasted_alone(name, monkeypatch):
+def pasted(name):
+    """The method's sections under the imports that they use, and the libraries that those come from."""
     source = (ROOT / f"{name}.py").read_text("utf-8")
-    imports = [ast.unparse(node) for node in ast.parse(source).body if isinstance(node, ast.Import | ast.ImportFrom)]
     sections = re.split(r"\n# -{20,} ", source)[1:]
     assert sections[0].startswith("The method")
-    method = [f"# {section}" for section in sections if section.startswith("The method")]
-    pasted = types.ModuleType(name)
-    kept = [line for line in imports if not re.search("common|transformers", line)]
-    exec("\n".join(kept + method), vars(pasted))
-    monkeypatch.setitem(sys.modules, name, pasted)
-    exec(snippet(name), {})
+    method = "\n".join(f"# {part}" for part in sections if part.startswith(("The method", "Drawing and reading")))
+    used = {node.id for node in ast.walk(ast.parse(method)) if isinstance(node, ast.Name)}
+    imports, libraries = [], set()
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            node.names = [alias for alias in node.names if (alias.asname or alias.name) in used]
+            if node.names:
+                imports.append(ast.unparse(node))
+                libraries.add(getattr(node, "module", node.names[0].name).partition(".")[0])
+    return "\n".join([*imports, method]), libraries - sys.stdlib_module_names
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_the_snippet_runs_on_the_method_pasted_alone(name, tmp_path):
+    code, libraries = pasted(name)
+    assert libraries <= TRAINERS[name]
+    (tmp_path / f"{name}.py").write_text(code, "utf-8")
+    shut_out = "import sys\nsys.modules['common'] = None\n"
+    (tmp_path / "snippet.py").write_text(shut_out + snippet(name), "utf-8")
+    finish(shell([sys.executable, "-E", "snippet.py"], cwd=tmp_path))
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_help_lists_every_flag_once_with_a_first_run_on_top(name, monkeypatch, capsys):
+    trainer = __import__(name)
+    monkeypatch.setattr(sys, "argv", [name, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        trainer.main()
+    first, *others = re.split(r"\n\n[A-Z][\w ]+:\n", capsys.readouterr().out)[1:]
+    assert "--train_data" in first and len(first.splitlines()) < 12 and len(others) > 3
+    listed = re.findall(r"^  --(\w+)", "\n".join([first, *others]), re.MULTILINE)
+    flags = [entry.name for entry in common.fields(trainer.Config) if entry.init]
+    assert sorted(listed) == sorted(flags)
+    assert {name for names in trainer._HELP_GROUPS.values() for name in names} <= set(flags)
 
 
 def test_links_lead_somewhere():

@@ -96,7 +96,6 @@ def test_a_trained_adversary_costs_more_than_random_masks_of_the_same_rate(gpt2)
     run(gpt2.parameters(), 80)
     gpt2.requires_grad_(False)
     sites = list(trainer.install_adversary(gpt2, 0.1))
-    sites[0].generator.token_weight = torch.tensor(1 / 128)
     for module in gpt2.modules():
         if isinstance(module, torch.nn.Dropout):
             assert module.p == 0  # nothing else drops
