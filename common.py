@@ -6,12 +6,14 @@ Below the ruled line is the machinery: messages, files, the data cache, models, 
 
 import argparse
 import ast
+import csv
 import ctypes
 import fcntl
 import functools
-import gzip
 import hashlib
 import importlib.util
+import inspect
+import io
 import itertools
 import json
 import math
@@ -30,7 +32,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_type_hints
@@ -47,7 +49,7 @@ from transformers.hf_argparser import HfArg, HfArgumentParser
 from transformers.masking_utils import eager_mask, sdpa_mask
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-FORMAT = 1  # of run.json, checkpoints, caches and exports
+FORMAT = 2  # of run.json, checkpoints, caches and exports
 
 T = TypeVar("T")
 C = TypeVar("C", bound="Flags")
@@ -81,7 +83,7 @@ class Flags:
     output_dir: str = flag("out", "where the run's files go")
     resume: bool = flag(False, "continue from the newest checkpoint, if there is one")
     seed: Count = flag(42, "decides initial weights, sample order and all noise")
-    max_steps: Count | None = flag(None, "length of the run; 0 only evaluates")
+    max_steps: Count | None = flag(None, "length of the run; 0 only evaluates and exports")
     global_batch_size: int = flag(0, "examples in a step, over all ranks")
     lr: Amount = flag(1e-4, "peak learning rate")
     warmup: Amount = flag(0.1, "a fraction of the run below 1, a number of steps from 1 up")
@@ -96,10 +98,19 @@ class Flags:
     save_steps: Count = flag(1000, "steps between checkpoints; 0 is only at the end")
     keep_checkpoints: Count = flag(3, "checkpoints to keep; 0 keeps all")
     report_to: list[str] = flag([], "trackers that get the metrics: wandb, tensorboard or both")
+    _: KW_ONLY
+    fields: list[str] = flag([], "which column plays which role, such as text=body or 'text={title}: {body}'")
     given: tuple[str, ...] = field(default=(), init=False)  # the flags that stood on the command line
+    begun_in: int | None = field(default=None, init=False)  # on a resume, the FORMAT under which the run began
+    source_settings: dict[str, Any] = field(default_factory=dict, init=False)  # of the model, that an export gets back
 
     def __post_init__(self) -> None:
         _check_flags(self)
+
+    @property
+    def only_exports(self) -> bool:
+        """With --resume --max_steps 0 a checkpoint is evaluated and exported, whatever became of its training data."""
+        return self.begun_in is not None and self.max_steps == 0
 
     def at_least(self, low: float, names: str | Sequence[str]) -> None:
         for name in _names(names):
@@ -138,7 +149,7 @@ def join_ranks(cfg: Flags, tf32: bool = True) -> World:
     backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     patience = timedelta(minutes=30)  # the others wait while rank 0 saves, and NCCL would give it ten
     dist.init_process_group(backend, timeout=patience, store=store, rank=rank, world_size=size, device_id=device_id)
-    # The reference also makes the group outlive DDP, which can hang the process if it is the last to let go.
+    # Holding the group here also makes it outlive DDP, which can hang the process if it is the last to let go.
     _started_groups.append(dist.group.WORLD)
     return World(rank, size, device, pick_dtype(cfg.precision, device))
 
@@ -147,11 +158,10 @@ def replicate(model: nn.Module, world: World) -> DistributedDataParallel:
     """DDP that sums gradients, since trainers divide by the global count themselves, and sums them reproducibly."""
 
     def add_up(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        # DDP's own mean would round differently in a process's first step than in later ones.
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
     # DDP rearranges its buckets after its first step, unless it looks for unused parameters. From three ranks up
-    # that changes the order of the sum, and so the last bits of the step after a resume.
+    # that changes the order of the sum, and so the last bits after a resume, which we promise on a CPU.
     fixed_buckets = world.device.type == "cpu" and world.size > 2
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=fixed_buckets)
     ddp.register_comm_hook(None, add_up)
@@ -165,12 +175,18 @@ def to_device(array: Any, device: torch.device) -> Tensor:
 
 
 class StopFlag:
-    """Raised by SIGTERM or SIGUSR1, which ask a run to save and leave."""
+    """Raised when a scheduler, Ctrl-C or a closing terminal asks the run to save and leave."""
 
     def __init__(self) -> None:
         self.raised = False
-        for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, lambda *_: setattr(self, "raised", True))
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
+            if number in (signal.SIGTERM, signal.SIGUSR1) or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
+                signal.signal(number, self._receive)
+
+    def _receive(self, number: int, _: Any) -> None:
+        self.raised = True
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C leaves at once
 
     def on_any_rank(self, world: World) -> bool:
         """A signal may reach one rank alone, yet all have to stop at the same step. So all of them ask."""
@@ -255,11 +271,11 @@ class HeadLoss(torch.autograd.Function):
                 p = logits.softmax(dim=1)
                 loss += (weight * cross_entropy(logits, p, target)).sum()
                 # Turn p into the logits' gradient, which is p - 1 at the target and p elsewhere. In bf16, p - 1 rounds
-                # to 0 for a confident model. Since p sums to 1, negating the sum of the other words' p is as good.
+                # to 0 for a confident model, so take it as -(the sum of the other words' p), which is equal.
                 at_target = torch.arange(len(p), device=p.device), target
-                p[at_target] = p.new_zeros(())
+                p[at_target] = p.new_zeros(())  # now the sum covers only the others
                 p[at_target] = -p.sum(dim=1)
-                d_rows.copy_(weight[:, None] * (p @ matrix))
+                d_rows.copy_(weight[:, None] * (p @ matrix))  # d_rows is a view of d_hidden
                 d_matrix = p.T @ (weight[:, None] * rows).to(dtype)
                 for total, part in row_blocks(d_head, d_matrix[: len(head)]):
                     total += part
@@ -287,7 +303,7 @@ def head_scores(hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtyp
 def vocabulary_matrix(head: Tensor, dtype: torch.dtype) -> Tensor:
     """The output layer (V, D) in `dtype`, with zero rows up to a multiple of 64, at which matrix products are fastest.
 
-    Taking away the mean row changes no softmax. It does matter: GPT-2's logits lie near -100, where bf16 steps by 0.5.
+    It is centred, which changes no softmax, but moves GPT-2's logits from about -100 to near 0, where bf16 is precise.
     """
     matrix = head.new_empty(math.ceil(len(head) / 64) * 64, head.shape[1], dtype=dtype)
     matrix[len(head) :] = 0
@@ -308,7 +324,7 @@ def logit_tiles(hidden: Tensor, matrix: Tensor, words: int, *beside: Tensor) -> 
 
 
 def cross_entropy(logits: Tensor, p: Tensor, targets: Tensor) -> Tensor:
-    """In fp32, given the softmax `p`: log(sum(exp)) is the top logit less log(top p), which cannot underflow."""
+    """In fp32, given the softmax `p`. logsumexp = max(logits) - log(max(p)), and max(p) >= 1 / V cannot underflow."""
     return logits.amax(1).float() - p.amax(1).float().log() - logits.gather(1, targets[:, None])[:, 0]
 
 
@@ -324,16 +340,26 @@ def row_blocks(*matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 # ---------------------------------------------------------------- Messages and the command line
 
+_advice: list[str] = []  # added to any refusal while a run of an older format is being checked
+
+
+def _printable(message: str) -> str:
+    """Users' names and texts stand in messages, and their control characters must not reach the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+
 
 def say(message: str) -> None:
     if int(os.environ.get("RANK", 0)) == 0:
-        tqdm.write(message)
-        sys.stdout.flush()
+        try:
+            tqdm.write(_printable(message))
+            sys.stdout.flush()
+        except OSError:  # the terminal or the pipe is gone, and the run still has to save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def fail(message: str) -> NoReturn:
     """Leave with one line and status 2."""
-    report = functools.partial(print, "error:", *message.splitlines(), file=sys.stderr, flush=True)
+    report = functools.partial(print, "error:", *_printable(message).split("\n"), *_advice, file=sys.stderr, flush=True)
     if int(os.environ.get("LOCAL_RANK", 0)):
         # The node's first rank usually has the same complaint, and the launcher ends this one before it repeats it.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -362,7 +388,8 @@ def _names(names: str | Sequence[str]) -> Sequence[str]:
 
 
 def _require_within(cfg: Flags, name: str, low: float, high: float) -> None:
-    value, limit = getattr(cfg, name), "" if high == math.inf else f" and below {high:,}"
+    value = getattr(cfg, name)
+    limit = "" if high == math.inf else f" and below {high:,}"
     require(value is None or low <= value < high, f"--{name} must be at least {low}{limit}, not {value}")
 
 
@@ -372,6 +399,7 @@ def _check_flags(cfg: Flags) -> None:
             for kind in (hint, *get_args(hint)):  # it may stand in a union with None
                 if kind in (Count, Size, Amount, Share):
                     _require_within(cfg, name, *kind.__metadata__)
+    _require_within(cfg, "global_batch_size", 0, 2**24)
     require(set(cfg.report_to) <= {"wandb", "tensorboard"}, "--report_to takes wandb, tensorboard or both")
     with or_fail(LookupError, "--encoding", "try utf-8, utf-16, gb18030 or cp1252"):
         "".encode(cfg.encoding)
@@ -382,7 +410,8 @@ def _help(config: type[Flags], groups: dict[str, Sequence[str]]) -> Iterator[str
     flags = {entry.name: entry for entry in fields(config) if entry.init}
     first = ("model_name_or_path", "train_data", "valid_data", "output_dir", "max_steps", "global_batch_size", "lr")
     logs = ("resume", "log_steps", "eval_steps", "save_steps", "keep_checkpoints", "report_to")
-    for title, names in {"A first run": first, **groups, "Logs and checkpoints": logs, "More": list(flags)}.items():
+    titles = {"A first run": first, **groups, "Files": ("fields", "encoding", "cache_dir"), "Logs and saves": logs}
+    for title, names in (titles | {"More": list(flags)}).items():
         yield f"\n{title}:"
         for entry in (flags.pop(name) for name in names if name in flags):
             default = entry.default if isinstance(entry.default, str | float | int) else ""
@@ -393,14 +422,25 @@ def _help(config: type[Flags], groups: dict[str, Sequence[str]]) -> Iterator[str
             yield textwrap.fill(line, 120, subsequent_indent=" " * 41)
 
 
+class _Given(argparse.Namespace):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(earlier := getattr(self, name, None), list) and earlier != value:
+            say(f"notice: the later --{name} replaces {earlier}; to give several, put them all after one flag")
+        super().__setattr__(name, value)
+
+
 def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | None = None, groups: Any = None) -> C:
-    """`groups` maps titles in --help to names of flags."""
+    """`groups` maps titles in --help to flags. On a resume, the run's own settings are the defaults."""
     parser = HfArgumentParser(config, allow_abbrev=False)
     parser.format_help = lambda: "\n".join([description or "", *_help(config, groups or {}), ""])
     parser.error = lambda message: fail(f"{message} (--help lists the flags)")
-    unset = argparse.Namespace(**{entry.name: None for entry in fields(config)})  # argparse leaves these as they are
+    unset = _Given(**{entry.name: None for entry in fields(config)})  # argparse leaves these as they are
     given = {name: value for name, value in vars(parser.parse_args(argv, unset)).items() if value is not None}
     cfg = config(**given)
+    if cfg.resume:
+        begun_in, settings = _saved_settings(cfg)
+        cfg = config(**{name: value for name, value in settings.items() if hasattr(cfg, name)} | given)
+        cfg.begun_in = begun_in
     cfg.given = tuple(given)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -410,21 +450,62 @@ def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | 
 # ---------------------------------------------------------------- Reading files
 
 MAX_LINE = 16_000_000  # characters in one line or row
+_MAX_PACKED_ARRAY = 256_000_000  # characters that a compressed JSON array may unpack to
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+_TABLES = (".csv", ".tsv")
+_PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "pyarrow"}  # and the module that unpacks each
+_BINARY = (".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".xlsx", ".docx", ".pdf", ".pt", ".pkl", ".npy", ".bin")
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The suffix under any compression."""
+    return Path(path.stem if path.suffix.lower() in _PACKINGS else path.name).suffix.lower()
 
 
-def holds_rows(path: Path) -> bool:
-    return path.is_dir() or suffix(path) in ROW_SUFFIXES
+def holds_rows(path: Path, encoding: str = "utf-8") -> bool:
+    """By its suffix, or under an unknown one by its beginning, as for part.jsonl.00."""
+    if path.is_dir() or suffix(path) in (*ROW_SUFFIXES, ".arrow"):
+        return True
+    is_unknown = suffix(path) not in (".txt", *_TABLES)
+    return is_unknown and bool(re.match(r'\[?\s*\{\s*"[^"\n]*"\s*:', _beginning(path, encoding)))
 
 
-def data_files(paths: Iterable[str], flag_name: str, suffixes: Sequence[str] = (".txt",)) -> list[Path]:
-    """Expand folders into their files of known suffix. A `save_to_disk` folder counts as one file."""
-    files = []
+def _split_of(path: Path) -> str:
+    words = set(re.findall("[a-z]+", path.name.lower()))
+    splits = {"train": {"train", "training"}, "valid": {"val", "valid", "validation", "dev", "eval"}, "test": {"test"}}
+    return next((split for split, names in splits.items() if words & names), "")
+
+
+def _folder_files(folder: Path, flag_name: str, suffixes: Sequence[str], newer: Sequence[str]) -> list[Path]:
+    """Kinds that came after the first release count only if no other is there, so a folder keeps its meaning."""
+    inside = [file for file in sorted(folder.iterdir()) if file.is_file() and not file.name.startswith(".")]
+    known = (*suffixes, *ROW_SUFFIXES)
+    files = [file for file in inside if file.name.lower().removesuffix(".gz").endswith(known)]
+    files = files or [file for file in inside if suffix(file) in (*known, *newer) or holds_rows(file)]
+    require(files, f"{flag_name}: {folder} holds no file that ends in {', '.join([*known, *newer])}")
+    splits = set(map(_split_of, files))
+    if "train" in splits and flag_name == "--train_data":
+        return [file for file in files if _split_of(file) in ("train", "")]
+    if "train" in splits and splits & {"valid", "test"}:
+        return [file for file in files if _split_of(file) == ("valid" if "valid" in splits else "test")]
+    return files
+
+
+def data_files(
+    paths: Iterable[str],
+    flag_name: str,
+    suffixes: Sequence[str] = (".txt",),
+    newer: Sequence[str] = _TABLES,
+    valid_data: Sequence[str] = (),
+) -> list[Path]:
+    """Expand folders into their files of known suffix, and say what is left. A `save_to_disk` folder is one file."""
+    files, held_out = [], set[Path]()
+    for path in (Path(name).expanduser() for name in valid_data if flag_name == "--train_data"):
+        is_plain_folder = path.is_dir() and not any(path.glob("state.json")) and not any(path.glob("dataset_dict.json"))
+        held_out.update(
+            map(Path.resolve, _folder_files(path, "--valid_data", suffixes, newer) if is_plain_folder else [path])
+        )
     for path in (Path(name).expanduser() for name in paths):
         require(path.exists(), f"{flag_name}: {path} does not exist")
         if (path / "dataset_dict.json").exists():
@@ -435,51 +516,81 @@ def data_files(paths: Iterable[str], flag_name: str, suffixes: Sequence[str] = (
             require(path.is_dir() or path.is_file(), f"{flag_name}: {path} is a pipe or a device; save it to a file")
             files.append(path)
             continue
-        known, inside = (*suffixes, *ROW_SUFFIXES), sorted(path.iterdir())
-        usable = [file for file in inside if file.is_file() and suffix(file) in known and file.name[0] != "."]
-        require(usable, f"{flag_name}: {path} holds no file that ends in {', '.join(known)}")
-        if skipped := sorted(file.name for file in set(inside) - set(usable)):
-            say(f"notice: skipped {len(skipped)} in {path}: {', '.join(map(repr, skipped[:10]))}")
+        usable = [file for file in _folder_files(path, flag_name, suffixes, newer) if file.resolve() not in held_out]
+        require(usable, f"{flag_name}: every file of {path} is in --valid_data; name the files to train on")
+        if skipped := sorted(file.name for file in set(path.iterdir()) - set(usable)):
+            say(f"notice: {flag_name} leaves out {len(skipped)} in {path}, of another split or kind: {skipped[:10]}")
         files += usable
     for file in files:
         require(os.access(file, os.R_OK), f"{flag_name}: {file} may not be read; change its permissions")
     return files
 
 
-def read_lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[tuple[str, str]]:
-    """Yield ("file:number", line), with the line's end as \\n and no byte order mark."""
-    wrong_encoding, empty = f"is not {encoding} text; name its encoding with --encoding", True
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+def _not_text(path: Path, encoding: str) -> str:
+    if suffix(path) in _BINARY:
+        return f"is a {suffix(path)} file, which this trainer does not read; unpack it or save it as text or JSON Lines"
+    return f"is not {encoding} text; name its encoding with --encoding"
+
+
+@contextmanager
+def _open_text(path: Path, encoding: str) -> Iterator[Any]:
+    """Bad bytes come through as surrogates, so that the reader can name their line."""
+    name = _PACKINGS.get(path.suffix.lower(), "io")
+    require(name != "pyarrow" or importlib.util.find_spec(name), f"{path}: zstd needs `pip install datasets`")
     try:
-        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:  # so a bad line can be named
-            for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
-                where, line = f"{path}:{number}", line.removeprefix("\ufeff")
-                if bad := NOT_TEXT.search(line):
-                    fail(f"{where}: {'has a NUL, so it ' if bad[0] == chr(0) else ''}{wrong_encoding}")
-                require(len(line) < limit, f"{where}: the line is over the limit of {limit:,} characters; split it")
-                empty = empty and not line.strip()
-                yield where, line
+        module = importlib.import_module(name)
+        raw = module.input_stream(path, "zstd") if name == "pyarrow" else module.open(path, "rb")
+        with io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
+            yield file
     except UnicodeError:
-        fail(f"{path}: {wrong_encoding}")
+        fail(f"{path}: {_not_text(path, encoding)}")
     except Exception as error:  # each decompressor has errors of its own
         fail(f"{path}: cannot be read: {error}")
+
+
+def _beginning(path: Path, encoding: str) -> str:
+    with _open_text(path, encoding) as file:
+        return file.read(2**14).lstrip("\ufeff \t\n")
+
+
+def read_lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[tuple[str, str]]:
+    """Yield ("file:number", line), with the line's end as \\n and no byte order mark."""
+    empty = True
+    with _open_text(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+            where, line = f"{path}:{number}", line.removeprefix("\ufeff")
+            if bad := NOT_TEXT.search(line):
+                fail(f"{where}: {'has a NUL, so it ' if bad[0] == chr(0) else ''}{_not_text(path, encoding)}")
+            require(len(line) < limit, f"{where}: the line is over the limit of {limit:,} characters; split it")
+            empty = empty and not line.strip()
+            yield where, line
     require(not empty, f"{path}:1: the file is empty; fill it or leave it out")
 
 
+def _parse_json(path: Path, first_line: int, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        where, cause = f"{path}:{first_line + getattr(error, 'lineno', 1) - 1}", getattr(error, "msg", error)
+        fail(f"{where}: invalid JSON ({cause}); expected one object a line, or one array of objects")
+
+
 def json_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
-    """JSON Lines, streamed; or one JSON array, loaded whole, whose single line may be of any length."""
-    lines = read_lines(path, encoding, 2**40 if suffix(path) == ".json" else MAX_LINE)
-    for count, (where, line) in enumerate(pair for pair in lines if pair[1].strip()):
-        try:
-            if count == 0 and line.lstrip().startswith("["):
-                rows = json.loads(line + "".join(rest for _, rest in lines))
-                require(rows, f"{where}: the array is empty")
-                yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))
-            else:
-                yield where, json.loads(line.rstrip())
-        except json.JSONDecodeError as error:
-            number = int(where.rpartition(":")[2]) + error.lineno - 1
-            fail(f"{path}:{number}: invalid JSON ({error.msg}); expected one object a line, or one array of objects")
+    """JSON Lines, streamed; or one JSON array, loaded whole."""
+    if not _beginning(path, encoding).startswith("["):
+        lines = read_lines(path, encoding, _MAX_PACKED_ARRAY if suffix(path) == ".json" else MAX_LINE)
+        for number, (where, line) in enumerate(lines, 1):
+            if line.strip():
+                yield where, _parse_json(path, number, line.rstrip())
+        return
+    limit = _MAX_PACKED_ARRAY if path.suffix.lower() in _PACKINGS else -1
+    with _open_text(path, encoding) as file:
+        text = file.read(limit)
+    require(len(text) != limit, f"{path}: a compressed JSON array may hold {limit:,} characters; unpack the file")
+    require(not NOT_TEXT.search(text), f"{path}: {_not_text(path, encoding)}")
+    rows = _parse_json(path, 1, text.removeprefix("\ufeff"))
+    require(rows, f"{path}:1: the array is empty")
+    yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def arrow_rows(path: Path) -> Iterator[tuple[str, Any]]:
@@ -488,18 +599,117 @@ def arrow_rows(path: Path) -> Iterator[tuple[str, Any]]:
     import pyarrow.parquet
 
     with or_fail((OSError, ValueError, KeyError), f"{path}: cannot be read"):
-        if path.is_dir():
-            rows = datasets.load_from_disk(str(path))
+        if path.is_dir() or suffix(path) == ".arrow":
+            rows = (datasets.load_from_disk if path.is_dir() else datasets.Dataset.from_file)(str(path))
         else:
             rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
         yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))
 
 
+def table_cells(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
+    """The cells of each row of a CSV or TSV file."""
+    lines = functools.partial(read_lines, path, encoding)
+    first = next(line for _, line in lines() if line.strip())
+    marks = set(re.sub('"[^"]*"', "", first)) & set(",;\t") if suffix(path) == ".csv" else {"\t"}
+    require(len(marks) <= 1, f"{path}:1: the separator is unclear; begin the file with a header that names its columns")
+    (delimiter,), tabs = marks or ",", first.count("\t")
+    if delimiter == "\t" and tabs and all(line.count("\t") == tabs for _, line in lines() if line.strip()):
+        # A row a line. Such files are often written with no quoting, so a stray quotation mark is text.
+        quoted = re.compile('"[^"]*(""[^"]*)*"')
+        for where, line in lines():
+            cells = line.rstrip("\n").split("\t")
+            yield where, [cell[1:-1].replace('""', '"') if quoted.fullmatch(cell) else cell for cell in cells]
+        return
+    csv.field_size_limit(MAX_LINE)
+    reader = csv.reader((line for _, line in lines()), delimiter=delimiter, strict=True, skipinitialspace=True)
+    start = 1
+    try:
+        for cells in reader:
+            yield f"{path}:{start}", cells
+            start = reader.line_num + 1
+    except csv.Error as error:
+        fail(f"{path}:{start}: {error}; put the field in quotation marks, and double those inside it")
+
+
+def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+    header: list[str] = []
+    for where, cells in table_cells(path, encoding):
+        names = [cell.strip().lower() for cell in cells]
+        if any(names) and not header:
+            header = names
+            require(len(set(names) - {""}) == len(names) - names.count(""), f"{where}: two columns have the same name")
+        elif any(names) and sorted(names) != sorted(header):  # files that were joined have it more than once
+            require(not any(names[len(header) :]), f"{where}: over {len(header)} fields; quote texts with a separator")
+            yield where, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
+        elif any(names):
+            header = names
+
+
 def read_rows(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield (place, row) from JSON Lines, a JSON array, Parquet or a `save_to_disk` folder. Keys are lower case."""
-    for where, row in arrow_rows(path) if path.is_dir() or suffix(path) == ".parquet" else json_rows(path, encoding):
+    """Yield (place, row) from JSON, a table with a header, Parquet or Arrow. Keys are lower case."""
+    if path.is_dir() or suffix(path) in (".parquet", ".arrow"):
+        rows = arrow_rows(path)
+    else:
+        rows = (table_rows if suffix(path) in _TABLES else json_rows)(path, encoding)
+    for where, row in rows:
         require(isinstance(row, dict), f"{where}: a row must be an object with named fields")
         yield where, {key.strip().lower(): value for key, value in row.items()}
+
+
+class Columns:
+    """Gives the columns of rows their `roles`, by --fields or else by name, and keeps in `found` what it did."""
+
+    _BRACED = re.compile(r"\{([^{}]*)\}")
+
+    def __init__(self, entries: Sequence[str] = (), roles: Sequence[str] = ("text",)) -> None:
+        self.roles = roles
+        self.named: list[tuple[str, str, list[str]]] = []  # a role, its column or template, and the columns in that
+        self.found: dict[str, str] = {}  # from a column or a template to its role, or to "ignored"
+        for role, _, value in (entry.partition("=") for entry in entries):
+            require(role in roles and value, f"--fields takes ROLE=COLUMN, with a role of {roles}, not {role!r}")
+            is_new = role in ("positive", "negative") or all(role != entry[0] for entry in self.named)
+            require(is_new, f"--fields names {role} twice; join columns in a template, as in '{role}={{a}} {{b}}'")
+            needs = [name.strip().lower() for name in self._BRACED.findall(value) or [value]]
+            self.named.append((role, value, needs))
+
+    def by_name(self, row: dict[str, Any], named: set[str]) -> dict[str, str]:
+        """The role that each column has without --fields, where the roles in `named` come from --fields."""
+        return {name: name for name in self.roles if name in row}
+
+    def holds_rows(self, path: Path, encoding: str) -> bool:
+        """A .csv or .tsv file that shows no sign of a header is text."""
+        if suffix(path) not in _TABLES:
+            return holds_rows(path, encoding)
+        top = _beginning(path, encoding).lower()
+        short_names = re.match(r'([\w :"-]{0,30}[,;\t])*[\w :"-]{0,30}\n', top)
+        return bool(self.named or short_names or set(self.roles) & {c.strip(' "') for c in re.split("[,;\t\n]", top)})
+
+    def assign(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
+        """The part of `row` that has a role. An entry of --fields holds for the rows that have a column of it."""
+        chosen, used = dict[str, Any](), set[str]()
+        for role, value, needs in (entry for entry in self.named if not row.keys().isdisjoint(entry[2])):
+            key = f"{role}_{len(chosen)}" if role in chosen else role
+            chosen[key] = self._BRACED.sub(lambda m: _cell(where, row, m[1]), value) if "{" in value else row[needs[0]]
+            self.found[value] = role
+            used.update(needs)
+        named = set(chosen)
+        roles = self.by_name(row, named)
+        for name in (name for name in row if name not in used):
+            if name in roles and roles[name] not in named:
+                chosen[name], self.found[name] = row[name], roles[name]
+            elif len(self.found) < 100:
+                self.found.setdefault(name, "ignored")
+        require(chosen, f"{where}: no field is named {self.roles[0]!r}, of {list(row)[:10]}; name one with --fields")
+        return chosen
+
+    def rows(self, path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        return ((where, self.assign(where, row)) for where, row in read_rows(path, encoding))
+
+
+def _cell(where: str, row: dict[str, Any], name: str) -> str:
+    """A column's value in a template, where a number will do too."""
+    name = name.strip().lower()
+    return str(row[name]) if isinstance(row.get(name), int | float) else text_field(where, row, name)
 
 
 def text_field(where: str, row: dict[str, Any], name: str = "text") -> str:
@@ -517,6 +727,17 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     return iter(lambda: list(itertools.islice(iterator, size)), [])
 
 
+def text_parts(text: str, size: int = 500_000) -> Iterator[str]:
+    """A tokenizer needs 200 bytes a character, so cut a long text between a word and a space, which changes no id."""
+    start = 0
+    while len(text) - start > size:
+        words = re.compile(r".*\S(?=[ \t\n])", re.DOTALL).match(text, start, start + size)
+        end = words.end() if words else start + size
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
 def text_batches(records: Iterable[T]) -> Iterator[list[T]]:
     """Groups of about half a million characters: enough for a tokenizer's threads, and little memory."""
     group, size = [], 0
@@ -530,6 +751,15 @@ def text_batches(records: Iterable[T]) -> Iterator[list[T]]:
 
 
 # ---------------------------------------------------------------- Whole folders, and the data cache
+
+
+def _file_digest(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(2**24):
+                digest.update(block)
+    return digest.hexdigest()
 
 
 def sync(path: Path) -> None:
@@ -548,21 +778,25 @@ def remove(folder: Path) -> None:
 
 @contextmanager
 def whole_folder(folder: Path) -> Iterator[Path]:
-    """Yield a scratch folder that becomes `folder` once all of it is on disk."""
-    scratch = folder.with_name(f".{folder.name}.partial")
+    """Yield a scratch folder that becomes `folder` once all of it is on disk. Only then does an older one go."""
+    scratch, older = folder.with_name(f".{folder.name}.partial"), folder.with_name(f"{folder.name}.being-replaced")
     shutil.rmtree(scratch, ignore_errors=True)
     try:
         scratch.mkdir(parents=True)
         yield scratch
         for path in [*scratch.rglob("*"), scratch]:
             sync(path)
-        remove(folder)
+        if folder.exists():
+            remove(older)
+            folder.rename(older)
         sync(scratch.rename(folder).parent)
-    except Exception as error:  # torch and safetensors each have their own exception for a full disk
+        remove(older)
+    except Exception as error:  # torch and safetensors each wrap a full disk in an exception of their own
         cause: BaseException = error
         while cause.__context__:
             cause = cause.__context__
-        fail(f"could not write {folder}: {cause}; free some space there and run again")
+        is_full = re.search("No space left|quota exceeded|File too large", str(cause))
+        fail(f"could not write {folder}: {cause!r}" + ("; free some space there and run again" if is_full else ""))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -572,6 +806,9 @@ def cache_entry(cfg: Flags, key: object) -> Iterator[Path]:
     """Hold the lock of the cache folder for `key`: the first process to come builds it, and the others wait."""
     name = hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:24]
     folder = Path(cfg.cache_dir).expanduser() / name
+    if os.path.exists(folder):  # then it is whole, and needs neither a lock nor the right to write
+        yield folder
+        return
     with or_fail(OSError, f"--cache_dir {cfg.cache_dir}", "choose a folder that can be written and locked"):
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = folder.with_suffix(".lock").open("w")
@@ -584,39 +821,66 @@ class Cache:
     """Arrays of different lengths, end to end in one memory-mapped file.
 
     `arrays` is a generator, and runs only if no cache exists for these files and this `key` (all else that decides
-    its output). What it counts in `counts` is stored too. `digest` names the content, wherever the files lay.
+    its output). What it leaves in `counts` and `columns` is stored too. `digest` names the content, wherever it lay.
     """
 
     def __init__(
-        self, cfg: Flags, files: list[Path], key: object, dtype: Any, arrays: Iterable[Any], counts: Any = None
+        self,
+        cfg: Flags,
+        files: list[Path],
+        key: object,
+        dtype: Any,
+        arrays: Iterable[Any],
+        counts: Any = None,
+        columns: Columns | None = None,
     ) -> None:
+        self.files, self.columns = files, columns or Columns()
         parts = [part for file in files for part in (sorted(file.iterdir()) if file.is_dir() else [file])]
         stamps = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
-        with cache_entry(cfg, (stamps, cfg.encoding, key)) as folder:
+        with cache_entry(cfg, (stamps, cfg.encoding, cfg.fields, key)) as folder:
             if not folder.exists():
                 say(f"preparing {files[0]}" + (f" and {len(files) - 1} more" if files[1:] else ""))
                 with whole_folder(folder) as scratch:
                     self.write(scratch, (np.asarray(array, dtype) for array in arrays), counts)
-        with or_fail((OSError, ValueError), f"the cache {folder} is damaged", "delete it"):
+                    (scratch / "columns.json").write_text(json.dumps(self.columns.found))
+        with or_fail((OSError, ValueError, KeyError), f"the cache {folder} is damaged", "delete it"):
             about = json.loads((folder / "about.json").read_text())
+            self.columns.found = json.loads((folder / "columns.json").read_text())
             self.offsets = np.asarray(np.memmap(folder / "offsets", np.int64, "r"))
             total = int(self.offsets[-1])
             self.values = np.asarray(np.memmap(folder / "values", dtype, "r", shape=total) if total else [], dtype)
-        self.digest: str = about["digest"]
+            written = (folder / "about.json").stat().st_mtime
+            for name, array in (("offsets", self.offsets), ("values", self.values)):
+                # Reading a huge cache at every start would take minutes, so that is done only if it was touched.
+                must_read = array.nbytes < 2**30 or (folder / name).stat().st_mtime > written
+                if must_read and hashlib.sha256(array.data).hexdigest() != about["sha256"][name]:
+                    raise ValueError(f"its {name} have changed")
+        self.digest: str = about["sha256"]["values"][:16]
         self.counts: Counter[str] = Counter(about["counts"])
 
     @staticmethod
     def write(folder: Path, arrays: Iterable[np.ndarray], counts: Counter[str] | None) -> None:
-        digest, end = hashlib.sha256(), 0
+        of_values, end = hashlib.sha256(), 0
         with (folder / "values").open("wb") as values, (folder / "offsets").open("wb") as offsets:
             offsets.write(np.int64(0).tobytes())
             for array in arrays:
                 end += len(array)
                 values.write(array.tobytes())
                 offsets.write(np.int64(end).tobytes())
-                digest.update(array.tobytes())
-        about = {"format": FORMAT, "digest": digest.hexdigest()[:16], "counts": counts or {}}
-        (folder / "about.json").write_text(json.dumps(about))
+                of_values.update(array.tobytes())
+        checksums = {"values": of_values.hexdigest(), "offsets": _file_digest([folder / "offsets"])}
+        (folder / "about.json").write_text(json.dumps({"format": FORMAT, "sha256": checksums, "counts": counts or {}}))
+
+    def report(self, flag_name: str, facts: str, example: str = "") -> None:
+        """Say how the data was understood."""
+        found, names = self.columns.found, ", ".join(str(file) for file in self.files[:3])
+        for role, value, _ in self.columns.named if flag_name == "--train_data" else ():
+            require(value in found, f"--fields {role}={value}: no row of the data has that column; check its name")
+        say(f"{flag_name}: {names}" + (f" and {len(self.files) - 3:,} more" if self.files[3:] else "") + f": {facts}")
+        roles = {role: [name for name in found if found[name] == role] for role in (*self.columns.roles, "ignored")}
+        say("  fields: " + ("; ".join(f"{role} {names}" for role, names in roles.items() if names) or "none"))
+        if example:
+            say(f"  example: {example}")
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -651,8 +915,12 @@ def sample_prose() -> Iterator[dict[str, str]]:
 
 def use_sample(cfg: Flags, name: str, rows: Iterable[dict[str, str]]) -> None:
     """With no --train_data, point the data flags at `rows`, with one in twenty held out."""
+    if cfg.only_exports and not cfg.train_data and (run := Path(cfg.output_dir, "run.json")).exists():
+        flags = json.loads(run.read_bytes())["flags"]
+        cfg.train_data = flags["train_data"] if "train_data" in flags["given"] else []
     if cfg.train_data:
         return
+    require(not cfg.fields or cfg.valid_data, "--fields needs --train_data")
     say(f"notice: no --train_data; using the built-in sample ({name} from Python's standard library)")
     with cache_entry(cfg, (name, sys.version, cfg.encoding)) as folder:
         if not folder.exists():
@@ -700,26 +968,48 @@ def loading(cfg: Flags) -> Any:
     return or_fail(Exception, f"--model_name_or_path {cfg.model_name_or_path}{overrides} does not load")
 
 
+def _overrides(cfg: Flags) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    for name, _, value in (item.strip().partition("=") for item in cfg.config_overrides.split(",") if item):
+        is_new = name not in overrides or cfg.begun_in == 1
+        require(value and is_new, f"--config_overrides: give {name!r} once, as {name}=VALUE")
+        overrides[name] = value
+        with suppress(ValueError):
+            overrides[name] = json.loads(value.lower())
+    return overrides
+
+
 def load_config(cfg: Flags) -> Any:
     """The model's config, with --config_overrides and --dropout applied."""
     with loading(cfg):
-        stock = transformers.AutoConfig.from_pretrained(cfg.model_name_or_path)
-        settings, _ = stock.get_config_dict(cfg.model_name_or_path)
-        for name, _, value in (item.strip().partition("=") for item in cfg.config_overrides.split(",") if item):
-            require(value and hasattr(stock, name), f"--config_overrides: {name!r} is no setting=value of this model")
-            settings[name] = value
-            with suppress(ValueError):
-                settings[name] = json.loads(value.lower())
-        config = type(stock).from_dict(settings)
+        kind = type(transformers.AutoConfig.from_pretrained(cfg.model_name_or_path))
+        settings, overrides = kind.get_config_dict(cfg.model_name_or_path)[0], _overrides(cfg)
+        if overrides and cfg.begun_in != 1:
+            # A config.json also holds settings that nothing reads, and ones that were derived from others, which would
+            # outvote an override. So build the config without either, before and after, and carry over the difference.
+            declared = {name: settings[name] for name in inspect.signature(kind).parameters if name in settings}
+            before, after = kind(**declared), kind(**declared | overrides).to_dict()
+            for name in overrides:
+                require(hasattr(before, name), f"--config_overrides: {name!r} is no setting of this model")
+            settings |= {name: value for name, value in after.items() if value != before.to_dict().get(name)}
+        config = kind.from_dict(settings | overrides)
     for name, value in config.to_dict().items():
-        if cfg.dropout is not None and re.search("dropout|pdrop", name) and type(value) in (int, float):
+        is_rate = re.search("dropout|pdrop", name) and type(value) in (int, float)
+        if is_rate or name == "use_cache":
+            cfg.source_settings[name] = value
+        if is_rate and cfg.dropout is not None:
             setattr(config, name, cfg.dropout)
     return config
 
 
 def load_tokenizer(cfg: Flags, config: Any) -> Any:
+    """Its `source_files` are for exports: saved anew, a tokenizer no longer loads in older libraries."""
     with loading(cfg):
         tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model_name_or_path)
+        folder = Path(transformers.utils.cached_file(cfg.model_name_or_path, "config.json")).parent
+        names = ["tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "*.model"]
+        paths = [path for name in (*names, *tokenizer.vocab_files_names.values()) for path in folder.glob(name)]
+        tokenizer.source_files = {path.name: path.read_bytes() for path in paths}
     # For a folder with no tokenizer files, transformers makes up a tokenizer of special tokens alone.
     require(len(tokenizer) > len(tokenizer.all_special_ids) + 1, f"{cfg.model_name_or_path} holds no tokenizer")
     require(len(tokenizer) <= config.vocab_size, f"the tokenizer's {len(tokenizer)} ids exceed the model's vocab_size")
@@ -740,15 +1030,52 @@ def load_model(cfg: Flags, auto_class: Any, config: Any) -> Any:
             model, report = auto_class.from_pretrained(
                 cfg.model_name_or_path, config=config, dtype=torch.float32, output_loading_info=True
             )
-            if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+            missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+            foreign = len(missing) > len(model.state_dict()) / 2 and not cfg.config_overrides and not cfg.begun_in
+            require(not foreign, f"{cfg.model_name_or_path} is no {type(model).__name__}: its weights are {unused[:2]}")
+            if missing := [name for name in missing if "pooler" not in name]:
                 say(f"notice: {len(missing)} weights are not in the model's files and start at random: {missing[:3]}")
+            if unused:
+                say(f"notice: {len(unused)} weights of the model's files are not trained or exported: {unused[:3]}")
         if cfg.gradient_checkpointing:
             enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # renamed
             enable({"use_reentrant": False})
+    for parameter in model.parameters():  # converted files hold transposed views, which fused optimisers misread
+        parameter.data = parameter.data.contiguous()
     for module in list(model.modules()):
         if isinstance(getattr(module, "act", None), transformers.activations.NewGELUActivation):
             module.act = nn.GELU("tanh")  # the same function in one kernel, not eight
     return model.train()
+
+
+@contextmanager
+def trial(cfg: Flags, model: Any) -> Iterator[None]:
+    """Around one pass at the longest length: refuse now a model that cannot run, or that ignores an override."""
+    for name, value in _overrides(cfg).items() if cfg.begun_in != 1 else ():
+        actual = getattr(model.config, name)
+        if name == "tie_word_embeddings" and (head := model.get_output_embeddings()):
+            actual = head.weight is model.get_input_embeddings().weight
+        require(actual == value, f"--config_overrides: {name} is {actual} in this run, not {value}; leave it out")
+    model.eval()
+    problem = f"--model_name_or_path {cfg.model_name_or_path} does not run at this length"
+    with or_fail(Exception, problem), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        yield
+    model.train()
+
+
+def update_json(path: Path, changes: dict[str, Any]) -> None:
+    content = json.loads(path.read_bytes()) if path.exists() else {}
+    path.write_text(json.dumps(content | changes, indent=2) + "\n")
+
+
+def save_model(model: Any, tokenizer: Any, cfg: Flags, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+    """A Hugging Face folder, with the source's own tokenizer files, and its dropout in place of this run's."""
+    model.save_pretrained(folder, state_dict=weights)
+    update_json(folder / "config.json", cfg.source_settings)
+    for name, content in getattr(tokenizer, "source_files", {}).items():
+        (folder / name).write_bytes(content)
+    if tokenizer is not None and not hasattr(tokenizer, "source_files"):
+        tokenizer.save_pretrained(folder)
 
 
 def unchecked_mask(build: Callable[..., Any], **options: Any) -> Any:
@@ -841,7 +1168,7 @@ def placed_like(saved: Any, parameter: Tensor) -> Any:
     """This rank's part of a saved tensor, sharded as `parameter` is, and no longer tied to the file."""
     if isinstance(parameter, DTensor) and saved.shape == parameter.shape:
         saved = distribute_tensor(saved, parameter.device_mesh, parameter.placements, src_data_rank=None)
-    return saved.clone() if isinstance(saved, Tensor) else saved
+    return saved.clone(memory_format=torch.contiguous_format) if isinstance(saved, Tensor) else saved
 
 
 def intact(checkpoint: Path) -> bool:
@@ -867,23 +1194,62 @@ def lock_output(folder: Path) -> Any:
     return lock
 
 
+def _saved_settings(cfg: Flags) -> tuple[int | None, dict[str, Any]]:
+    """The format under which the run in --output_dir began, and the flags that its newest checkpoint hands on."""
+    for path in sorted(Path(cfg.output_dir).glob("checkpoints/step_*[0-9]/state.pt"), reverse=True):
+        with suppress(Exception):  # a damaged one; `Checkpoints` says so
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            if state["format"] > 1:
+                return state["begun_in"], state["settings"]
+            if cfg.max_steps != 0:
+                _advice[:] = [_OLD_RUN_ADVICE]
+            return 1, {name: value for name, value in state["fixed"].items() if name not in ("train_data", "font_file")}
+    return None, {}
+
+
+_OLD_RUN_ADVICE = (
+    "(This run began under an earlier release. If its files are unchanged, that release misread them: it trained on "
+    "validation and test files in a folder, read tables, JSON and wide token ids as plain text or ids, took labels, "
+    "ids and lists in cells for passages, and lost hard_negatives and byte fallback. To go on, export the checkpoint "
+    "with --resume --max_steps 0 and no --valid_data, and begin a new run from its final/.)"
+)
+
+
+def _model_identity(name: str, from_scratch: bool) -> str:
+    """A folder is known by its content, wherever it lies, and a model of the hub by its name."""
+    weights = ("*.safetensors", "pytorch_model*.bin", "pixels.pt", "[0-9]_*/*.*")
+    patterns = ("config.json",) if from_scratch else ("config.json", *weights)
+    files = sorted(file for pattern in patterns for file in Path(name).glob(pattern)) if name else []
+    return f"files {_file_digest(files)[:16]}" if files else name
+
+
 class Checkpoints:
     """Owns --output_dir for this job. `step` is the step to go on from, and `progress` is saved with the weights.
 
     A resumed run may not change the model, the seed, the batch, the flags named in `fixed`, or the content behind
-    `digests`. It may change `judge`, which says what its scores measure, and then the best score so far is forgotten.
+    `digests`. Those flags, and the `recalled` ones, it need not repeat. It may change `judge`, which says what its
+    scores measure, and then the best score so far is forgotten.
     """
 
-    def __init__(self, cfg: Flags, world: World, fixed: str | Sequence[str], judge: object, **digests: str) -> None:
+    def __init__(
+        self,
+        cfg: Flags,
+        world: World,
+        fixed: str | Sequence[str],
+        judge: object,
+        recalled: Sequence[str] = (),
+        **digests: str,
+    ) -> None:
         self.cfg, self.rank, self.folder = cfg, world.rank, Path(cfg.output_dir)
-        names = ("from_scratch", "config_overrides", "seed", "global_batch_size", *_names(fixed))
-        self.fixed = {"model_name_or_path": os.path.normpath(cfg.model_name_or_path)}
-        self.fixed |= {name: getattr(cfg, name) for name in names} | digests
+        names = ("model_name_or_path", "from_scratch", "config_overrides", "seed", "global_batch_size", *_names(fixed))
+        self.settings = {name: getattr(cfg, name) for name in (*names, "encoding", "fields", *recalled)}
+        self.fixed = {name: getattr(cfg, name) for name in names} | digests
         self.step: int = self.claim()
+        _advice.clear()
         self.progress: dict[str, Any] = self.read()["progress"] if self.step else {}
         self.new_judge = self.progress.get("judge", judge) != judge
         self.progress["judge"] = judge
-        if self.new_judge and self.progress.pop("best", None) is not None:
+        if self.new_judge and self.progress.pop("best", None) is not None and not cfg.only_exports:
             say("notice: the validation data or the measure has changed, so best/ and any ranking of epochs start anew")
 
     def path(self, step: int) -> Path:
@@ -897,15 +1263,20 @@ class Checkpoints:
     def claim(self) -> int:
         """Lock the folder, refuse what would lose work, and return the step of the newest intact checkpoint."""
         self.lock, steps, where = lock_output(self.folder), self.saved_steps(), f"--output_dir {self.folder}"
-        finished = (self.folder / "final").exists()
-        require(self.cfg.resume or not (steps or finished), f"{where} holds a run; add --resume or choose another")
-        orphaned = finished and not steps and (self.folder / ".trained").exists()
-        require(not orphaned, f"{where} holds a trained model and no checkpoint to resume; choose another")
+        for older in [*self.folder.glob("*.being-replaced"), *self.folder.glob("epochs/*.being-replaced")]:
+            if older.with_suffix("").exists():
+                remove(older)
+            else:  # a kill came before the new one was in place
+                older.rename(older.with_suffix(""))
+        has_models = any((self.folder / name).exists() for name in ("final", "best", "epochs"))
+        if has_models and not steps:
+            require((self.folder / "run.json").exists(), f"{where} holds a model from elsewhere; choose another")
+            orphaned = (self.folder / ".trained").exists()
+            require(not orphaned, f"{where} holds a trained model and no checkpoint to resume; choose another")
+        require(self.cfg.resume or not (steps or has_models), f"{where} holds a run; add --resume or choose another")
         self.step = next((step for step in reversed(steps) if intact(self.path(step))), 0)
         require(self.step or not steps, f"every checkpoint in {self.folder} is damaged; restore one or start anew")
-        for name, was in self.read()["fixed"].items() if self.step else ():
-            now = self.fixed.get(name)
-            require(was == now, f"--resume: --{name} has changed ({was!r}, now {now!r}); undo that or start anew")
+        self._refuse_changes()
         for step in (step for step in steps if step > self.step):
             say(f"notice: {self.path(step)} is damaged; going back to step {self.step}")
             remove(aside := self.path(step).with_suffix(".damaged"))
@@ -914,6 +1285,21 @@ class Checkpoints:
             shutil.rmtree(leftover, ignore_errors=True)
         (self.folder / "STOPPED").unlink(missing_ok=True)
         return self.step
+
+    def _refuse_changes(self) -> None:
+        """On rank 0, which also writes `fixed`, so no other rank has to read the model's files for it."""
+        models = {name: self.fixed[name] for name in ("model_name_or_path", "coder_path") if name in self.fixed}
+        for name, path in models.items():
+            self.fixed[name] = _model_identity(path, self.cfg.from_scratch and name == "model_name_or_path")
+        if not self.step:
+            return
+        state, now = self.read(), self.fixed
+        if state["format"] == 1:  # it knew models by their paths
+            now = now | models | {"model_name_or_path": os.path.normpath(self.cfg.model_name_or_path)}
+        for name, was in state["fixed"].items():
+            if self.cfg.max_steps != 0 or name not in ("train_data", "global_batch_size"):  # an export uses neither
+                problem = f"--resume: --{name} has changed ({was!r}, now {now.get(name)!r})"
+                require(was == now.get(name), f"{problem}; undo that or start anew")
 
     def read(self) -> dict[str, Any]:
         path = self.path(self.step) / "state.pt"
@@ -943,6 +1329,8 @@ class Checkpoints:
     def save(self, step: int, stopping: bool = False) -> None:
         state = {
             "format": FORMAT,
+            "begun_in": self.cfg.begun_in or FORMAT,
+            "settings": self.settings,
             "fixed": self.fixed,
             "progress": self.progress,
             "model": gathered(distinct_weights(self.model)),
@@ -993,14 +1381,20 @@ def announce(cfg: Flags, world: World, steps: int, examples: int, unit: str, idl
     batch, precision = cfg.global_batch_size, str(world.dtype).removeprefix("torch.")
     say(
         f"{world.size} x {world.device.type}, {precision}, global batch {batch:,}, {steps:,} steps, "
-        f"{examples:,} {unit} ({steps * batch / examples:.3g} epochs)"
+        f"{examples:,} {unit} ({steps * batch / max(1, examples):.3g} epochs)"
     )
-    if batch > examples:
+    if steps and batch > examples:
         say("notice: the global batch is larger than the data set, so examples repeat within a step")
     idle = {"eval_steps": not cfg.valid_data, **idle}
     unused = {name for names, is_idle in idle.items() if is_idle for name in _names(names)}
     if names := [f"--{name}" for name in cfg.given if name in unused]:
         say(f"notice: no effect in this run: {', '.join(names)}")
+
+
+def _replace(path: Path, text: str) -> None:
+    scratch = path.with_name(f".{path.name}")
+    scratch.write_text(text)
+    scratch.replace(path)
 
 
 class Wandb:
@@ -1047,24 +1441,23 @@ class Log:
     @on_rank_zero
     def begin(self, start: int, name: str) -> None:
         """Write run.json, cut metrics.jsonl back to step `start`, and open the trackers."""
-        run_id, kept = os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex(), 0
+        run_id, path = os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex(), self.folder / "run.json"
         with suppress(OSError, ValueError, KeyError):
-            if self.cfg.resume:
-                run_id = json.loads((self.folder / "run.json").read_text())["id"]
+            run_id = json.loads(path.read_bytes())["id"] if self.cfg.resume else run_id
         versions = {module.__name__: module.__version__ for module in (torch, transformers, np)}
         run = {"format": FORMAT, "id": run_id, "flags": vars(self.cfg), "versions": versions}
         with self.metrics() as file:
-            (self.folder / ".run.json").write_text(json.dumps(run, indent=2) + "\n")
-            (self.folder / ".run.json").replace(self.folder / "run.json")
+            if not (start and start >= self.steps and path.exists()):  # else its flags are those that trained the model
+                _replace(path, json.dumps(run, indent=2) + "\n")
             file.seek(0)
-            with suppress(ValueError):  # a line that a kill cut short
-                for line in file if start else ():
+            kept = []
+            for line in file if start else ():
+                with suppress(ValueError, KeyError, TypeError):  # a blank line, or one that a kill cut short
                     row = json.loads(line)
-                    if row["step"] > start:
-                        break
-                    kept += len(line)
-                    self.scores |= {} if "loss" in row else row
-            file.truncate(kept)
+                    if row["step"] <= start:
+                        kept.append(json.dumps(row) + "\n")
+                        self.scores |= {} if "loss" in row else row
+            _replace(self.folder / "metrics.jsonl", "".join(kept))
         wanted = "wandb" in self.cfg.report_to or (os.getenv("WANDB_PROJECT") and importlib.util.find_spec("wandb"))
         if wanted and os.getenv("WANDB_DISABLED", "").lower() not in ("true", "1", "yes", "on"):
             with self.optional("wandb"):

@@ -3,7 +3,8 @@
 Random dropout hides features blindly. In AGD a small generator looks at each token's activation and learns which
 features the model would miss most. It may choose where to drop but not how much, so the three arms compare fairly.
 One backward pass serves both players: the model descends the loss, and the generator gets the same gradient, through
-the mask, with its sign reversed. The masks are straight-through Gumbel samples: hard forward, soft backward.
+the mask, with its sign reversed. A bonus for entropy keeps it from always dropping the same features. The masks are
+straight-through Gumbel samples: hard in the forward pass, soft in the backward. No arm drops attention weights.
 Jang, Gu and Poole, 2017: https://arxiv.org/abs/1611.01144
 
     python gpt2_pretrain.py --config_overrides n_layer=2,n_embd=128,n_head=4 --block_size 128 --dropout_mode agd
@@ -14,6 +15,7 @@ Shapes: B windows, T tokens, D model width. A site is a place in the model where
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -85,7 +87,7 @@ def within_budget(logits: Tensor, rate: float) -> Tensor:
     for _ in range(5):
         drop = odds / (odds + 1 / factor)  # each feature's probability
         lost = drop.mean(-1, keepdim=True)
-        slope = lost - (drop * drop).mean(-1, keepdim=True)  # of `lost`, by the logarithm of the factor
+        slope = lost - (drop * drop).mean(-1, keepdim=True)  # d lost / d factor = slope / factor
         factor = factor * (1 + (rate - lost) / slope)
     return logits - factor.log()
 
@@ -109,9 +111,9 @@ class AdversarialMask(torch.autograd.Function):
         soft, keep = noisy.sigmoid(), logits.sigmoid()
         slope = keep * (1 - keep)  # of the probability to keep, by its logit
         d_loss = d_mask * soft * (1 - soft)  # straight through: as if the mask were `soft`
-        d_entropy = -logits * slope
+        d_entropy = -logits * slope  # of a coin that keeps with probability sigmoid(logit)
         ascent = LOSS_WEIGHT * d_loss + entropy_weight * d_entropy
-        # Through the budget: what one feature gains, the shift takes from all, in proportion to their slopes.
+        # The chain rule through `within_budget`, whose shift has the derivative -slope_i / sum(slope) by logit i.
         ascent = ascent - slope * (ascent.sum(-1, keepdim=True) / slope.sum(-1, keepdim=True))
         return -ascent, None, None, None  # the reversal: an optimiser that descends this makes the generator climb
 
@@ -124,13 +126,14 @@ class Generator(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, 128), nn.GELU(), nn.Linear(128, width))
         for parameter in self.mlp[-1].parameters():
             nn.init.zeros_(parameter)  # it starts as random dropout
-        self.prior_gains = nn.Parameter(torch.full((2, width), 0.5))
+        self.prior_gains = nn.Parameter(torch.full((2, width), 0.5))  # weigh the two `priors` of a site
         self.features = sites * width  # that one token has, over all sites
-        # The entropy joins in the backward pass, so it has to weigh tokens as the loss does. None stands for a plain
-        # mean over the tokens of the pass. Set it (B, 1, 1) for any other loss, such as an accumulated one.
+        # The entropy joins in the backward pass, so it needs the factor that a token's loss has there. None stands for
+        # a plain mean over the pass's tokens. Set it (B, 1, 1) if the loss is accumulated, or scaled for fp16.
         self.token_weight: Tensor | None = None
 
     def forward(self, x: Tensor, site_embedding: Tensor, priors: Tensor) -> Tensor:
+        """`priors` (2, D) hint at which features matter: each one's mean |weight| and mean |gradient|."""
         context = site_embedding + (self.prior_gains * standardise(priors)).sum(dim=0)  # (D,)
         logits = self.mlp(standardise(x) + context).to(context.dtype)  # (B, T, D)
         return LOGIT_LIMIT * torch.tanh(logits / LOGIT_LIMIT)
@@ -143,7 +146,7 @@ class AdversarialDropout(nn.Module):
         super().__init__()
         self.generator, self.rate = generator, rate
         self.site = nn.Parameter(torch.randn(width) * 0.5)  # tells the generator where it is
-        self.priors = nn.Buffer(torch.zeros(2, width))  # two hints of which features matter; see `observe`
+        self.priors = nn.Buffer(torch.zeros(2, width))
         self.dropped = torch.zeros(())  # the share that each window of the last pass really lost (B,)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -160,7 +163,7 @@ class AdversarialDropout(nn.Module):
 
     @torch.no_grad()
     def observe(self, weight: Tensor, gradient: Tensor) -> None:
-        """Refresh each feature's mean |weight| and running mean |gradient|, from the (inputs, D) matrix before it."""
+        """Refresh the priors from the (inputs, D) weight that feeds this site, and its gradient."""
         self.priors[0] = weight.abs().mean(dim=0)
         self.priors[1].lerp_(gradient.abs().mean(dim=0), 0.01)
 
@@ -264,7 +267,8 @@ def main() -> None:
     for step in range(start + 1, steps + 1):
         common.seed_step(cfg.seed, step, world.rank)
         batches = training_batches(train, step, cfg, world)  # this rank's micro-batches
-        for gen_optimizer in gen_optimizers:
+        if sites:
+            (gen_optimizer,) = gen_optimizers
             for _ in range(cfg.gen_steps):  # none by default: passes after which only the generator moves
                 batch_backward(wrapped, list(sites), batches, count, scaler)
                 scaler.unscale_(gen_optimizer)
@@ -314,66 +318,120 @@ def main() -> None:
 # ---------------------------------------------------------------- Data
 
 SHARD_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 int32 that head a shard of llm.c
+_TOKEN_FILES = (".bin", ".npy")
 
 
-def binary_tokens(path: Path, vocabulary: int) -> Iterator[np.ndarray]:
-    """The ids of a raw uint16 file or of a headed shard."""
-    require(path.suffix.lower() == ".bin", f"{path}: a token file cannot be read while gzipped; unpack it")
+def _token_file(path: Path) -> np.ndarray:
+    """The ids of a .npy file, a headed shard or a raw uint16 file, mapped where they lie."""
+    require(path.suffix.lower() in _TOKEN_FILES, f"{path}: a token file cannot be read while compressed; unpack it")
     header, size = np.fromfile(path, "<i4", 256), path.stat().st_size
+    if path.suffix.lower() == ".npy" or header.tobytes().startswith(b"\x93NUMPY"):
+        with common.or_fail((ValueError, EOFError), f"{path}: cannot be read", "save it again with np.save"):
+            ids = np.load(path, mmap_mode="r")
+        is_stream = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu"
+        require(is_stream, f"{path}: holds {ids.dtype} of shape {ids.shape}; save one row of integer token ids")
+        return ids
     headed = len(header) > 0 and int(header[0]) in SHARD_TYPES
     dtype, start = (np.dtype(SHARD_TYPES[int(header[0])]), 1024) if headed else (np.dtype("<u2"), 0)
     count = int(header[2]) if headed and size >= start else max(0, size - start) // dtype.itemsize
     whole = count and size == start + count * dtype.itemsize
     require(whole, f"{path}: is empty or truncated ({size:,} bytes for {count:,} tokens); copy it again")
-    for first in range(0, count, 2**22):
-        ids = np.fromfile(path, dtype, 2**22, offset=start + first * dtype.itemsize)
-        problem = f"token {first + ids.argmax():,} has id {ids.max()}, outside the vocabulary of {vocabulary:,}"
-        require(ids.max() < vocabulary, f"{path}: {problem}; use the model whose tokenizer wrote it")
+    ids = np.memmap(path, dtype, "r", start, count)
+    # Read in halves, ids of 32 or 64 bits have a tiny number at every second place. No text does that.
+    is_wide = not headed and count % 2 == 0 and ids[0 : 2**16 : 2].max() > 3 and ids[1 : 2**16 : 2].max() <= 3
+    require(not is_wide, f"{path}: its ids are not 16-bit; save them with np.save, since a .npy file states its type")
+    return ids
+
+
+def binary_tokens(path: Path, vocabulary: int) -> Iterator[np.ndarray]:
+    """The ids of a token file, in checked blocks."""
+    tokens = _token_file(path)
+    for first in range(0, len(tokens), 2**22):
+        ids = np.array(tokens[first : first + 2**22])
+        place = int(ids.argmin() if ids.min() < 0 else ids.argmax())
+        problem = f"token {first + place:,} has id {ids[place]}, outside the vocabulary of {vocabulary:,}"
+        require(0 <= int(ids[place]) < vocabulary, f"{path}: {problem}; use the model whose tokenizer wrote it")
         yield ids
 
 
-def text_pieces(path: Path, encoding: str, size: int = 20_000) -> Iterator[tuple[str, bool]]:
+def text_pieces(
+    path: Path, encoding: str, size: int = 20_000, columns: common.Columns | None = None
+) -> Iterator[tuple[str, bool]]:
     """Yield (text, whether a document ends there). A text file is one document, in pieces of about `size`."""
-    if common.holds_rows(path):
-        texts = (common.text_field(where, row) for where, row in common.read_rows(path, encoding))
-        yield from ((text, True) for text in texts if text.strip())
+    columns = columns or common.Columns()
+    if columns.holds_rows(path, encoding):
+        for where, row in columns.rows(path, encoding):
+            if (text := common.text_field(where, row)).strip():
+                *parts, last = common.text_parts(text)
+                yield from ((part, False) for part in parts)
+                yield last, True
         return
     piece = ""
     for _, line in common.read_lines(path, encoding):
         words = line.rstrip()
         # No token of GPT-2 runs from a word into the white space after it, so a cut there changes no id.
         if len(piece) > size and words and line[len(words) :].startswith((" ", "\n")):
-            yield piece + words, False
+            yield from ((part, False) for part in common.text_parts(piece + words))
             piece, line = "", line[len(words) :]
         piece += line
+        if len(piece) > 500_000:  # one long line, or none with a place to cut
+            *parts, piece = common.text_parts(piece)
+            yield from ((part, False) for part in parts)
     yield piece, True
 
 
-def corpus_tokens(files: list[Path], tokenizer: Any, vocabulary: int, encoding: str) -> Iterator[Any]:
+def _end_of_text(tokenizer: Any) -> int | None:
+    """Chinese GPT-2s have BERT's tokenizer, and end a document with its [SEP]."""
+    return tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+
+
+def corpus_tokens(
+    files: list[Path],
+    tokenizer: Any,
+    vocabulary: int,
+    encoding: str,
+    columns: common.Columns | None = None,
+    counts: Counter[str] | None = None,
+) -> Iterator[Any]:
+    end = _end_of_text(tokenizer)
+    unknown = None if tokenizer.unk_token_id == end else tokenizer.unk_token_id  # GPT-2's own can spell anything
     for path in files:
-        if common.suffix(path) == ".bin":
+        if common.suffix(path) in _TOKEN_FILES:
             yield from binary_tokens(path, vocabulary)
             continue
-        for pieces in common.text_batches(text_pieces(path, encoding)):
+        require(end is not None, "the tokenizer has no token to end a document; set its eos_token, or give token files")
+        for pieces in common.text_batches(text_pieces(path, encoding, columns=columns)):
             encoded = tokenizer([text for text, _ in pieces], add_special_tokens=False)["input_ids"]
             for ids, (_, ends) in zip(encoded, pieces, strict=True):
-                yield [*ids, tokenizer.eos_token_id] if ends else ids
+                if counts is not None and unknown is not None:
+                    counts["unknown"] += ids.count(unknown)
+                yield [*ids, end] if ends else ids
 
 
 class Windows:
     """A corpus as windows of --block_size inputs and their targets. No target is in two windows."""
 
     def __init__(self, paths: list[str], flag_name: str, tokenizer: Any, vocabulary: int, cfg: Config) -> None:
-        files = common.data_files(paths, flag_name, (".txt", ".bin"))
-        key = ("tokens", common.tokenizer_key(tokenizer), vocabulary)
+        files = common.data_files(paths, flag_name, (".txt", ".bin"), (".npy", ".csv", ".tsv"), cfg.valid_data)
+        key = ("tokens", common.tokenizer_key(tokenizer), _end_of_text(tokenizer), vocabulary)
         dtype = np.uint16 if vocabulary <= 2**16 else np.uint32
-        cache = common.Cache(cfg, files, key, dtype, corpus_tokens(files, tokenizer, vocabulary, cfg.encoding))
-        self.tokens, self.digest, self.size = cache.values, cache.digest, cfg.block_size
+        counts, columns = Counter[str](), common.Columns(cfg.fields)
+        tokens = corpus_tokens(files, tokenizer, vocabulary, cfg.encoding, columns, counts)
+        self._cache = common.Cache(cfg, files, key, dtype, tokens, counts, columns)
+        self.tokens, self.digest, self.size = self._cache.values, self._cache.digest, cfg.block_size
         problem = f"{flag_name}: {files[0]} has {len(self.tokens):,} tokens, and one window needs {self.size + 1:,}"
         require(len(self.tokens) > self.size, f"{problem}; add text or lower --block_size")
 
     def __len__(self) -> int:
         return (len(self.tokens) - 1) // self.size
+
+    def _report(self, flag_name: str, tokenizer: Any) -> None:
+        unknown, left = self._cache.counts["unknown"] / len(self.tokens), (len(self.tokens) - 1) % self.size
+        facts = f"{len(self.tokens):,} tokens, {unknown:.2%} unknown; the last {left:,} fill no window"
+        example = tokenizer.decode(
+            [token for token in self.tokens[: min(self.size, 48)].tolist() if token < len(tokenizer)]
+        )
+        self._cache.report(flag_name, facts, repr(example))
 
     def load(self, indices: list[int], device: torch.device) -> Tensor:
         windows = [self.tokens[index * self.size : (index + 1) * self.size + 1] for index in indices]
@@ -389,11 +447,11 @@ def training_batches(train: Windows, step: int, cfg: Config, world: World) -> li
 
 def load_lambada(cfg: Config, tokenizer: Any, positions: int) -> common.Cache:
     """One array a passage: how many tokens its last word has, then the ids."""
-    files = common.data_files([cfg.lambada_data], "--lambada_data", ())
+    files = common.data_files([cfg.lambada_data], "--lambada_data", (), ())
 
     def passages() -> Iterator[list[int]]:
         for where, row in (pair for path in files for pair in common.read_rows(path, cfg.encoding)):
-            context, _, word = common.text_field(where, row).rstrip().rpartition(" ")
+            context, _, word = common.text_field(where, row).rstrip()[-500_000:].rpartition(" ")
             before, last = tokenizer([context, " " + word], add_special_tokens=False)["input_ids"]
             require(before and len(last) <= positions, f"{where}: needs a context, a space and a last word")
             yield [len(last), *(before + last)[-positions - 1 :]]
@@ -401,10 +459,15 @@ def load_lambada(cfg: Config, tokenizer: Any, positions: int) -> common.Cache:
     return common.Cache(cfg, files, ("lambada", common.tokenizer_key(tokenizer), positions), np.int32, passages())
 
 
-def _load_splits(cfg: Config, config: Any, tokenizer: Any) -> tuple[Windows, Windows | None, common.Cache | None]:
+def _load_splits(cfg: Config, config: Any, tokenizer: Any) -> tuple[Any, Windows | None, common.Cache | None]:
+    def load(paths: list[str], flag_name: str) -> Windows:
+        windows = Windows(paths, flag_name, tokenizer, config.vocab_size, cfg)
+        windows._report(flag_name, tokenizer)
+        return windows
+
     common.use_sample(cfg, "prose", common.sample_prose())
-    train = Windows(cfg.train_data, "--train_data", tokenizer, config.vocab_size, cfg)
-    valid = Windows(cfg.valid_data, "--valid_data", tokenizer, config.vocab_size, cfg) if cfg.valid_data else None
+    train = None if cfg.only_exports else load(cfg.train_data, "--train_data")
+    valid = load(cfg.valid_data, "--valid_data") if cfg.valid_data else None
     lambada = load_lambada(cfg, tokenizer, config.n_positions) if cfg.lambada_data else None
     return train, valid, lambada
 
@@ -422,7 +485,7 @@ def _load_config(cfg: Config) -> Any:
 
 
 def build_model(cfg: Config, config: Any, world: World) -> Any:
-    if "model_name_or_path" in cfg.given and "from_scratch" not in cfg.given:
+    if "model_name_or_path" in cfg.given and "from_scratch" not in cfg.given and not cfg.begun_in:
         common.say("notice: starting from random weights; --from_scratch false loads the model's own")
     common.pick_attention(cfg, config, world, cfg.block_size)
     config.attn_pdrop = 0.0  # in no arm: it would leave the fused kernel
@@ -431,7 +494,10 @@ def build_model(cfg: Config, config: Any, world: World) -> Any:
     for name, weight in gpt2.named_parameters():
         if cfg.from_scratch and name.endswith("c_proj.weight"):  # as in the paper; some transformers releases skip it
             nn.init.normal_(weight, std=config.initializer_range / math.sqrt(2 * config.n_layer))
-    return gpt2.to(world.device)
+    with common.trial(cfg, gpt2.to(world.device)):
+        longest = torch.zeros(1, (cfg.block_size or 1) + 1, dtype=torch.int64, device=world.device)
+        hidden_states(gpt2, longest, world.dtype)
+    return gpt2
 
 
 def build_optimizers(gpt2: Any, cfg: Config, world: World) -> list[torch.optim.Optimizer]:
@@ -503,7 +569,7 @@ def evaluate(
     with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
         scores |= lambada_scores(gpt2, lambada, world) if lambada else {}
         torch.manual_seed(cfg.seed)
-        start = torch.tensor([[tokenizer.eos_token_id]], device=world.device)
+        start = torch.tensor([[_end_of_text(tokenizer) or 0]], device=world.device)
         length = min(32, gpt2.config.n_positions)
         ids = gpt2.generate(start, attention_mask=torch.ones_like(start), do_sample=True, top_k=40, max_length=length)
     gpt2.train()
@@ -514,8 +580,8 @@ def evaluate(
 def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
     """A plain GPT-2: the generator stays behind in the checkpoints."""
     with common.whole_folder(Path(cfg.output_dir, name)) as folder:
-        gpt2.save_pretrained(folder, state_dict={k: v for k, v in gpt2.state_dict().items() if "drop" not in k})
-        tokenizer.save_pretrained(folder)
+        weights = {key: weight for key, weight in gpt2.state_dict().items() if "drop" not in key}
+        common.save_model(gpt2, tokenizer, cfg, folder, weights)
 
 
 # ---------------------------------------------------------------- Flags and start-up
@@ -531,10 +597,10 @@ def _check_flags(cfg: Config) -> None:
     require(cfg.dropout_mode != "agd" or 0 < cfg.dropout <= 0.5, "AGD needs a --dropout above 0 and up to 0.5")
 
 
-def _open_run(cfg: Config, world: World, train: Windows, valid: Windows | None) -> tuple[common.Checkpoints, int]:
+def _open_run(cfg: Config, world: World, train: Any, valid: Windows | None) -> tuple[common.Checkpoints, int]:
     """Take the output folder and say what will happen. Also returns the number of steps."""
     fixed = ("block_size", "optimizer", "dropout_mode")
-    checkpoints = common.Checkpoints(cfg, world, fixed, judge=valid and valid.digest, train_data=train.digest)
+    checkpoints = common.Checkpoints(cfg, world, fixed, valid and valid.digest, train_data=train and train.digest)
     steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
     idle = {
         "max_epochs": cfg.max_steps is not None,
@@ -542,7 +608,7 @@ def _open_run(cfg: Config, world: World, train: Windows, valid: Windows | None) 
         ("gen_lr", "gen_steps"): cfg.dropout_mode != "agd",
         "eval_steps": not (valid or cfg.lambada_data),
     }
-    common.announce(cfg, world, steps, len(train), f"windows of {cfg.block_size:,} tokens", idle)
+    common.announce(cfg, world, steps, len(train or ()), f"windows of {cfg.block_size:,} tokens", idle)
     return checkpoints, steps
 
 

@@ -15,24 +15,27 @@ Shapes: Q queries, P passages, N texts (queries, then passages), C texts of a ch
 
 import ast
 import copy
-import csv
 import hashlib
 import json
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from tokenizers import normalizers
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForTextEncoding
+from transformers.utils import cached_file
 
 import common
 from common import Amount, Count, Size, World, flag, require
@@ -42,15 +45,17 @@ from common import Amount, Count, Size, World, flag, require
 class Config(common.Flags):
     model_name_or_path: str = flag("bert-base-uncased", "Hugging Face encoder, by name or folder")
     output_dir: str = flag("out/grad_cache", "where the run's files go")
-    max_steps: int = flag(10_000, "length of the run; 0 only evaluates")
+    max_steps: int = flag(10_000, "length of the run; 0 only evaluates and exports")
     lr: float = flag(5e-5, "peak learning rate; it falls on a cosine to a tenth")
     batch_size: Size = flag(256, "queries in a step, on each rank")
     global_batch_size: Count = flag(0, "queries in a step, over all ranks; replaces --batch_size")
-    chunk_sizes: list[int] = flag([32], "full-length texts in memory at once (32), or queries and documents; -1: all")
+    chunk_sizes: list[int] = flag(
+        [32], "full-length texts in a chunk (32); two numbers are for queries and documents; -1 turns the cache off"
+    )
     q_len: Size = flag(128, "most tokens of a query")
     d_len: Size = flag(256, "most tokens of a document")
     num_negatives: Count = flag(1, "most hard negatives drawn from a row in a step")
-    pooling: Literal["mean", "cls", "last"] = flag("mean", "how token states become one vector")
+    pooling: Literal["mean", "cls", "last"] = flag("mean", "how token states become one vector, if not as the model's")
     temperature: Amount = flag(0.05, "cosine similarities are divided by this")
     query_prefix: str = flag("", "text put before every query, such as 'query: '")
     document_prefix: str = flag("", "text put before every document, such as 'passage: '")
@@ -72,8 +77,8 @@ def cached_backward(
 ) -> Tensor:
     """Add the whole batch's gradient to the encoder's `.grad`, holding one chunk's graph at a time.
 
-    `encode` maps a chunk to (C, D) and opens its own autocast block: one block around both passes would reuse weight
-    copies that were made without a graph. `loss_and_gradient` maps all embeddings to the loss and its gradient.
+    `loss_and_gradient` maps all embeddings to the loss and its gradient. `encode` maps a chunk to (C, D), and opens its
+    own autocast block: a block keeps its casts of the weights, and those of phase 1 would give phase 3 no gradient.
     """
     seeds = torch.randint(2**62, (len(chunks),)).tolist()  # a chunk's seed gives it the same dropout in both passes
     with torch.random.fork_rng(range(torch.cuda.device_count())):  # afterwards the caller's random stream goes on
@@ -108,18 +113,19 @@ def info_nce(
     def indices(values: Any) -> Tensor:  # indexing by a list would make the host wait for the device
         return torch.as_tensor(values, dtype=torch.int64).to(queries.device, non_blocking=True)
 
-    loss, d_queries, d_passages = queries.new_zeros(()), torch.empty_like(queries), torch.zeros_like(passages)
+    loss = queries.new_zeros(())
+    d_queries, d_passages = torch.empty_like(queries), torch.zeros_like(passages)
     passages = passages.detach().requires_grad_()
-    passages.grad = d_passages  # every tile adds to it
+    passages.grad = d_passages  # so each tile's backward() adds to it
     for start in range(0, len(queries), tile):
         rows = queries[start : start + tile].detach().requires_grad_()
         answers = positives[start : start + tile]
         targets = indices([found[0] for found in answers])
-        other_rows = indices(np.repeat(range(len(rows)), [len(found) - 1 for found in answers]))
-        other_columns = indices(np.concatenate([found[1:] for found in answers]))
+        also_right = [found[1:] for found in answers]
+        their_rows = np.repeat(range(len(rows)), [len(others) for others in also_right])
 
         scores = (rows / temperature) @ passages.T  # (tile, P)
-        scores[other_rows, other_columns] = scores.new_full((), -math.inf)
+        scores[indices(their_rows), indices(np.concatenate(also_right))] = scores.new_full((), -math.inf)
         tile_loss = F.cross_entropy(scores, targets, reduction="sum")
         tile_loss.backward()
         loss += tile_loss.detach()
@@ -133,7 +139,7 @@ def info_nce(
 class Batch(NamedTuple):
     queries: list[np.ndarray]  # token ids
     passages: list[np.ndarray]  # token ids of the distinct passages
-    positives: list[list[int]]  # for each query, the passages that answer it
+    positives: list[Any]  # for each query, the numbers of the passages that answer it, with its target first
 
 
 class Chunk(NamedTuple):
@@ -155,11 +161,13 @@ def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk) -> Tensor:
         pooled = states[:, 0].to(model.dtype)
     else:
         pooled = states[torch.arange(C, device=device), chunk.lengths - 1].to(model.dtype)
+    if hasattr(model, "dense_layers"):  # some sentence-transformers models end in these
+        pooled = model.dense_layers(pooled)
     return F.normalize(pooled, dim=-1)
 
 
 def share(embeddings: Tensor, places: Tensor, texts: int) -> Tensor:
-    """Every rank's embeddings in one table (N + 1, D). Row N is spare: a rank with no text embeds a filler there."""
+    """The embeddings of all N `texts` in one table (N + 1, D). A rank that has no text puts a filler in row N."""
     table = embeddings.new_zeros(texts + 1, embeddings.shape[1])
     table[places] = embeddings
     dist.all_reduce(table)  # each row is zero on all ranks but one, so the sum is a gather of unequal shares
@@ -173,7 +181,7 @@ def batch_backward(model: Any, batch: Batch, cfg: Config, world: World, scaler: 
     Q, N = len(batch.queries), len(batch.queries) + len(batch.passages)
 
     def loss_and_gradient(embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        """From this rank's embeddings. It scores every world.size-th query, against the passages of all ranks."""
+        """This rank has embedded the texts at `places`. Whoever embedded them, it scores the queries at `mine`."""
         table = share(embeddings, places, N)
         mine = slice(world.rank, Q, world.size)
         loss, d_queries, d_passages = info_nce(table[mine], table[Q:N], batch.positives[mine], cfg.temperature)
@@ -181,7 +189,8 @@ def batch_backward(model: Any, batch: Batch, cfg: Config, world: World, scaler: 
         d_table[mine] = d_queries
         d_table[Q:N] = d_passages
         dist.all_reduce(d_table)  # a passage gets gradient from the queries of every rank
-        return loss / Q, scaler.scale(d_table[places] / Q)
+        gradient = d_table[places] / Q
+        return loss / Q, scaler.scale(gradient)  # the backward pass starts here, so fp16's loss scale goes here
 
     encode = partial(embed, model, cfg.pooling, world.dtype)
     if cfg.chunk_sizes[0] > 0:
@@ -198,8 +207,7 @@ def batch_backward(model: Any, batch: Batch, cfg: Config, world: World, scaler: 
 def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
     cfg = common.parse_flags(Config, __doc__, groups=_HELP_GROUPS)
-    config = common.load_config(cfg)
-    tokenizer = load_tokenizer(cfg, config)
+    config, tokenizer = _adopt_model(cfg)  # a sentence-transformers model brings its pooling, prompts and length
     train, valid = _load_splits(cfg, tokenizer)
 
     # The run. Ranks run different numbers of chunks, so there is no DDP: the loop sums their gradients itself.
@@ -261,6 +269,19 @@ def main() -> None:
 CPU_CHUNK_TOKENS = 2048  # larger chunks fall out of a CPU's caches and run slower
 
 
+class _Answers(Sequence[int]):
+    """`target`, then the rest of `places`. Thousands of rows with one query can share `places`, and need no copies."""
+
+    def __init__(self, target: int, places: np.ndarray) -> None:
+        self.target, self.places = target, places
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.concatenate([[self.target], self.places[self.places != self.target]])[index]
+
+
 def training_batch(data: common.Cache, step: int, cfg: Config) -> Batch:
     """The global batch. Every rank builds the same one, so they agree on the distinct passages without a word."""
     rng = np.random.default_rng([cfg.seed, step, 1])
@@ -276,10 +297,14 @@ def training_batch(data: common.Cache, step: int, cfg: Config) -> Batch:
         targets.append(row.text(positive)[0])
         answers[query].update(row.text(number)[0] for number in row.positives)
     place = {passage: index for index, passage in enumerate(passages)}
-    positives = [
-        [place[target], *(place[other] for other in answers[query] if other != target and other in place)]
-        for (query, _), target in zip(queries, targets, strict=True)
-    ]
+    present = {query: [place[answer] for answer in found if answer in place] for query, found in answers.items()}
+    shared = {query: np.array(places) for query, places in present.items() if len(places) > 32}
+    positives: list[Sequence[int]] = []
+    for (query, _), target in zip(queries, map(place.__getitem__, targets), strict=True):
+        if query in shared:
+            positives.append(_Answers(target, shared[query]))
+        else:
+            positives.append([target, *(other for other in present[query] if other != target)])
     return Batch([ids for _, ids in queries], list(passages.values()), positives)
 
 
@@ -329,55 +354,65 @@ TABLES = (".tsv", ".csv")
 NOT_A_TEXT = re.compile(r"[-\d. ]+|(sentence|text|passage|document|answer|context|label|score)_?\w?", re.IGNORECASE)
 
 
+_LABELS = ("label", "labels", "score", "relevance", "relevant", "is_relevant", "is_duplicate")
+_AN_ID = re.compile(r"(?=\D*\d)[\w.:/#-]{1,64}|\[[\d, ]+\]", re.ASCII)
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+table_cells = common.table_cells
+
+
+@lru_cache(maxsize=1000)
 def role(name: str) -> str | None:
     stem = re.sub(r"[_ ]?\d+$", "", name[:99].strip().lower()).replace(" ", "_")
+    if stem == "hard_negatives":
+        return "negative"
     return next((role for role, names in FIELDS.items() if stem in names), None)
 
 
-def table_cells(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
-    """The cells of each row of a CSV or TSV file."""
-    lines = partial(common.read_lines, path, encoding)
-    first = next(line for _, line in lines() if line.strip())
-    marks = set(re.sub('"[^"]*"', "", first)) & set(",;\t") if common.suffix(path) == ".csv" else {"\t"}
-    require(len(marks) == 1, f"{path}:1: the separator is unclear; begin the file with the header query,positive")
-    (delimiter,) = marks
-    if delimiter == "\t" and all(line.count("\t") == first.count("\t") for _, line in lines() if line.strip()):
-        # A row a line. Such files are often written with no quoting, so a stray quotation mark is text.
-        quoted = re.compile('"[^"]*(""[^"]*)*"')
-        for where, line in lines():
-            cells = line.rstrip("\n").split("\t")
-            yield where, [cell[1:-1].replace('""', '"') if quoted.fullmatch(cell) else cell for cell in cells]
-        return
-    csv.field_size_limit(common.MAX_LINE)
-    reader = csv.reader((line for _, line in lines()), delimiter=delimiter, strict=True, skipinitialspace=True)
-    start = 1
-    try:
-        for cells in reader:
-            yield f"{path}:{start}", cells
-            start = reader.line_num + 1
-    except csv.Error as error:
-        common.fail(f"{path}:{start}: {error}; put the field in quotation marks, and double those inside it")
+class _Columns(common.Columns):
+    def __init__(self, entries: Sequence[str]) -> None:
+        super().__init__(entries, tuple(FIELDS))
+
+    def by_name(self, row: dict[str, Any], named: set[str]) -> dict[str, str]:
+        return {name: kind for name in row if (kind := role(name))}
 
 
-def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """With no header, the columns are query, positive and an optional negative."""
+def _cell_value(cell: Any) -> Any:
+    """A table's cell, or the texts in it where JSON, pandas or numpy has written a list there."""
+    if not (isinstance(cell, str) and re.fullmatch(r"""\s*\[\s*(['"{].*)?\]\s*""", cell, re.DOTALL)):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if not re.sub(_QUOTED, "", cell).strip("[], \n"):  # numpy puts no commas between them
+            return [ast.literal_eval(text) for text in re.findall(_QUOTED, cell)]
+        return ast.literal_eval(cell.strip())
+    return cell
+
+
+def table_rows(path: Path, encoding: str, found: dict[str, str] | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """With no header, the columns are query, positive and an optional negative. `found` gets each column's role."""
     roles: Sequence[str | None] = []
-    headed = False
+    header: list[str] = []
     for where, cells in table_cells(path, encoding):
-        named = [role(cell) for cell in cells]
+        named = [role(cell[:99]) for cell in cells]
         if "query" in named and "positive" in named:  # files that were joined have it more than once
-            require(headed or not roles, f"{where}: the header must be the first line; remove the lines above it")
-            roles, headed = named, True
+            require(header or not roles, f"{where}: the header must be the first line; remove the lines above it")
+            roles, header = named, [cell.strip().lower() for cell in cells]
         elif "".join(cells).strip():
             if not roles:
                 clear = len(cells) in (2, 3) and not any(named) and not any(map(NOT_A_TEXT.fullmatch, cells))
-                problem = f"{where}: the columns are unclear; make the first line a header: query, positive, negative"
-                require(clear and all(cells[:2]), problem)
-                common.say(f"notice: {path} has no header; its first query is {cells[0][:60]!r}")
+                cure = "make the first line a header of query, positive and negative, or name its columns with --fields"
+                require(clear and all(cells[:2]), f"{where}: the columns are unclear; {cure}")
                 roles = [*FIELDS][: len(cells) if common.suffix(path) == ".csv" else 3]
             spare = "".join(cells[len(roles) :]).strip()
             require(not spare, f"{where}: over {len(roles)} fields; quote the texts that hold the separator")
-            yield where, {f"{kind}_{i}": cell for i, (kind, cell) in enumerate(zip(roles, cells, strict=False))}
+            row = {}
+            for place, (kind, cell) in enumerate(zip(roles, cells, strict=False)):
+                name = header[place] if header else f"column {place + 1}, with no header"
+                row[f"{kind}_{place}" if kind else name] = cell if kind == "query" else _cell_value(cell)
+                if found is not None:
+                    found[name] = kind or "ignored"
+            yield where, row
 
 
 def row_texts(where: str, row: dict[str, Any]) -> tuple[str, list[str], list[str]]:
@@ -391,9 +426,43 @@ def row_texts(where: str, row: dict[str, Any]) -> tuple[str, list[str], list[str
                 text = common.text_field(where, {name: item}, name)
                 found[kind] += [text.strip()] if text.strip() else []
     for kind in ("query", "positive"):
-        require(found[kind], f"{where}: the {kind} is missing or empty; give it in one of {', '.join(FIELDS[kind])}")
+        if not found[kind]:
+            cure = f"give it in one of {', '.join(FIELDS[kind])}, or name its column with --fields {kind}=COLUMN"
+            common.fail(f"{where}: the {kind} is missing or empty; {cure}")
     require(len(set(found["query"])) == 1, f"{where}: there are several queries; keep one in a row")
     return found["query"][0], found["positive"], found["negative"]
+
+
+def _file_texts(path: Path, encoding: str, columns: _Columns) -> Iterator[tuple[str, list[str], list[str]]]:
+    """The `row_texts` of a file. Without --fields, refuse one that as a whole cannot mean what we would train on."""
+    is_table = not common.holds_rows(path, encoding)
+    if not is_table:
+        rows = common.read_rows(path, encoding)
+    else:
+        rows = common.table_rows(path, encoding) if columns.named else table_rows(path, encoding, columns.found)
+    labels: dict[str, set[str]] = defaultdict(set)
+    texts, ids = Counter[str](), Counter[str]()
+    for where, row in rows:
+        for name in (name for name in _LABELS if name in row and len(labels[name]) < 10):
+            labels[name].add(str(row[name]).strip().lower().removesuffix(".0"))
+        if not is_table:
+            row = columns.assign(where, row)
+        elif columns.named:
+            row = {name: v if name == "query" else _cell_value(v) for name, v in columns.assign(where, row).items()}
+        query, positives, negatives = row_texts(where, row)
+        for kind, found in (("query", [query]), ("positive", positives), ("negative", negatives)):
+            texts[kind] += len(found)
+            ids[kind] += sum(bool(_AN_ID.fullmatch(text[:9999])) for text in found)
+        yield query, positives, negatives
+    if columns.named:
+        return
+    insist = "or insist by naming the columns, as in --fields query=COLUMN positive=COLUMN"
+    for name, values in labels.items():
+        is_verdict = values & {"0", "-1", "false"} and values <= {"0", "-1", "false", "1", "true", "", "none"}
+        require(not is_verdict, f"{path}: {name!r} marks some pairs as wrong; keep only the right ones, {insist}")
+    for kind in FIELDS:
+        all_ids = ids[kind] == texts[kind] >= (1 if kind == "positive" else 2)
+        require(not all_ids, f"{path}: every {kind} is an id, not a text; put the texts in their place, {insist}")
 
 
 class Row:
@@ -433,29 +502,49 @@ def _pack_row(query: np.ndarray, positives: list[np.ndarray], negatives: list[np
     return np.concatenate([counts, bounds, *texts])
 
 
-def encode_rows(files: list[Path], tokenizer: Any, cfg: Config) -> Iterator[np.ndarray]:
-    """The array of each `Row`."""
-    tokenizer = copy.deepcopy(tokenizer)  # truncating leaves its mark on a tokenizer, and this one is exported
+def encode_rows(
+    files: list[Path], tokenizer: Any, cfg: Config, counts: Counter[str] | None = None, columns: Any = None
+) -> Iterator[np.ndarray]:
+    """The array of each `Row`. `counts` gets the texts of each kind, those truncated, and the unknown tokens."""
+    tokenizer = copy.deepcopy(tokenizer)  # truncating leaves its mark on a tokenizer
+    tally, columns = Counter[str]() if counts is None else counts, columns or _Columns(cfg.fields)
+    unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
 
-    def encode(texts: list[str], prefix: str, length: int) -> dict[str, np.ndarray]:
-        texts = list(dict.fromkeys(texts))
-        encoded = tokenizer([prefix + text for text in texts], truncation=True, max_length=length)["input_ids"]
-        padding = [tokenizer.pad_token_id]  # an embedding needs a token
-        return {text: _pack_text(text, ids or padding) for text, ids in zip(texts, encoded, strict=True)}
+    def encode(texts: list[str], kind: str, prefix: str, length: int) -> dict[str, np.ndarray]:
+        most = max(100_000, 100 * length)  # characters; a tokenizer would work through all of a text, then truncate
+        kept = slice(-most, None) if tokenizer.truncation_side == "left" else slice(most)
+        packed, is_cut = {}, {}
+        for group in common.text_batches(dict.fromkeys(texts)):
+            encoded = tokenizer([(prefix + text)[kept] for text in group], truncation=True, max_length=length)
+            for number, (text, ids) in enumerate(zip(group, encoded["input_ids"], strict=True)):
+                packed[text] = _pack_text(text, ids or [tokenizer.pad_token_id])  # an embedding needs a token
+                is_cut[text] = len(ids) == length and (not tokenizer.is_fast or bool(encoded[number].overflowing))
+                tally.update(tokens=len(ids), unknown=ids.count(unknown))
+        tally.update({kind: len(texts), f"cut {kind}": sum(is_cut[text] for text in texts)})
+        return packed
 
-    readers = ((common.read_rows if common.holds_rows(file) else table_rows)(file, cfg.encoding) for file in files)
-    for rows in common.text_batches(row_texts(where, row) for reader in readers for where, row in reader):
-        queries = encode([query for query, _, _ in rows], cfg.query_prefix, cfg.q_len)
-        passages = encode([text for _, pos, neg in rows for text in pos + neg], cfg.document_prefix, cfg.d_len)
-        for query, pos, neg in rows:
-            yield _pack_row(queries[query], [passages[text] for text in pos], [passages[text] for text in neg])
+    for rows in common.text_batches(row for file in files for row in _file_texts(file, cfg.encoding, columns)):
+        queries = encode([query for query, _, _ in rows], "queries", cfg.query_prefix, cfg.q_len)
+        texts = [text for _, positives, negatives in rows for text in positives + negatives]
+        passages = encode(texts, "passages", cfg.document_prefix, cfg.d_len)
+        for query, positives, negatives in rows:
+            yield _pack_row(queries[query], [passages[t] for t in positives], [passages[t] for t in negatives])
 
 
 def load_data(paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> common.Cache:
-    files = common.data_files(paths, flag_name, TABLES)
+    files = common.data_files(paths, flag_name, TABLES, (), cfg.valid_data)
     key = ("pairs", common.tokenizer_key(tokenizer), cfg.q_len, cfg.d_len, cfg.query_prefix, cfg.document_prefix)
-    data = common.Cache(cfg, files, key, np.int32, encode_rows(files, tokenizer, cfg))
+    counts, columns = Counter[str](), _Columns(cfg.fields)
+    rows = encode_rows(files, tokenizer, cfg, counts, columns)
+    data = common.Cache(cfg, files, (key, tokenizer.truncation_side), np.int32, rows, counts, columns)
     require(len(data), f"{flag_name}: {files[0]} holds no rows")
+    counts, first = data.counts, Row(data[0])  # an earlier run may have done the counting
+    cut = " and ".join(f"{counts[f'cut {kind}'] / counts[kind]:.1%} of {kind}" for kind in ("queries", "passages"))
+    unknown = counts["unknown"] / max(1, counts["tokens"])
+    facts = f"{len(data):,} rows with {counts['passages']:,} passages; {cut} truncated; {unknown:.2%} unknown tokens"
+    shown = {"query": [0], "positive": first.positives, "negative": first.negatives}
+    example = [f"{kind} {tokenizer.decode(first.text(at[0])[1][:32])!r}" for kind, at in shown.items() if at]
+    data.report(flag_name, facts, ", ".join(example))
     return data
 
 
@@ -468,9 +557,9 @@ def sample_pairs() -> Iterator[dict[str, str]]:
             yield {"query": summary, "positive": ast.unparse(node)}
 
 
-def _load_splits(cfg: Config, tokenizer: Any) -> tuple[common.Cache, common.Cache | None]:
+def _load_splits(cfg: Config, tokenizer: Any) -> tuple[Any, common.Cache | None]:
     common.use_sample(cfg, "docstrings and their functions", sample_pairs())
-    train = load_data(cfg.train_data, "--train_data", tokenizer, cfg)
+    train = None if cfg.only_exports else load_data(cfg.train_data, "--train_data", tokenizer, cfg)
     valid = load_data(cfg.valid_data, "--valid_data", tokenizer, cfg) if cfg.valid_data else None
     return train, valid
 
@@ -478,24 +567,188 @@ def _load_splits(cfg: Config, tokenizer: Any) -> tuple[common.Cache, common.Cach
 # ---------------------------------------------------------------- The model
 
 
+_POOLINGS = {"mean": "mean_tokens", "cls": "cls_token", "last": "lasttoken"}  # as sentence-transformers' files say it
+_ENCODER_FILE, _MODEL_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
+# The settings of its modules that we follow, or that do not change a vector. Any other is refused.
+_KNOWN_SETTINGS = {
+    *("max_seq_length", "query_length", "document_length", "do_lower_case", "unpad_inputs", "modality_config"),
+    *("in_features", "out_features", "bias", "activation_function"),
+}
+_USUAL_VALUES = ("feature-extraction", "token_embeddings", "sentence_embedding")
+
+
+class _Source(NamedTuple):
+    """What sentence-transformers keeps beside an encoder. An export writes the same files again."""
+
+    modules: list[dict[str, Any]]  # modules.json
+    files: dict[str, dict[str, Any]]  # the other JSON files, by path
+    is_plain: bool = False  # the model has none of this, and gets the usual
+
+    def paths(self, kind: str) -> list[str]:
+        return [module["path"] for module in self.modules if module["type"].rpartition(".")[2] == kind]
+
+    @property
+    def pooling_file(self) -> str:
+        return f"{self.paths('Pooling')[0]}/config.json"
+
+    @property
+    def pooling(self) -> str:
+        """Our name for it, or else theirs. Old files have a switch for each mode, and new ones a name or a list."""
+        settings = self.files[self.pooling_file]
+        modes = [name.removeprefix("pooling_mode_") for name in settings if "_mode_" in name and settings[name]]
+        modes = settings.get("pooling_mode", modes or "mean")
+        ours = {theirs: name for name, theirs in _POOLINGS.items()}
+        return " + ".join(ours.get(mode, mode) for mode in ([modes] if isinstance(modes, str) else modes))
+
+    def prompt(self, kind: str) -> str:
+        prompts, default = (self.files[_MODEL_FILE].get(name) for name in ("prompts", "default_prompt_name"))
+        prompts = prompts or {}
+        names = ("query",) if kind == "query" else ("document", "passage", "corpus")
+        if default in ("query", "document", "passage", "corpus"):
+            default = None  # it belongs to one side
+        return next((prompts[name] for name in (*names, default) if prompts.get(name)), "")
+
+
+def _model_file(model: str, name: str) -> str | None:
+    with suppress(OSError):
+        return cached_file(model, name)
+    return None
+
+
+@lru_cache
+def _read_source(model: str, as_plain: bool) -> _Source:
+    def read(name: str) -> Any:
+        with common.or_fail(ValueError, f"--model_name_or_path {model}: {name} is damaged", "copy it again"):
+            path = _model_file(model, name)
+            return json.loads(Path(path).read_bytes()) if path else {}
+
+    modules = None if as_plain else read("modules.json")
+    if not modules:
+        kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+        modules = [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (path, kind) in enumerate(kinds.items())
+        ]
+        return _Source(modules, {_ENCODER_FILE: {}, _MODEL_FILE: {}, "1_Pooling/config.json": {}}, is_plain=True)
+    problem = f"--model_name_or_path {model} has what this trainer cannot keep"
+    kinds_found = " ".join(re.sub(r"^sentence_transformers\..*\.", "", module["type"]) for module in modules)
+    known = re.fullmatch("Transformer Pooling( Dense)*( Normalize)?", kinds_found) and not modules[0]["path"]
+    known = known and all(re.fullmatch(r"\w+", module["path"]) for module in modules[1:])
+    require(known, f"{problem}: the modules {kinds_found}; it takes Transformer Pooling [Dense]... [Normalize]")
+    names = [_ENCODER_FILE, _MODEL_FILE, *(f"{module['path']}/config.json" for module in modules[1:])]
+    source = _Source(modules, {name: read(name) for name in names})
+    require(source.files[source.pooling_file], f"--model_name_or_path {model} lacks {source.pooling_file}")
+    for name in set(names) - {_MODEL_FILE, source.pooling_file}:
+        for key, value in source.files[name].items():
+            require(key in _KNOWN_SETTINGS or not value or value in _USUAL_VALUES, f"{problem}: {key} in {name}")
+    inputs = list(source.files[_ENCODER_FILE].get("modality_config", ["text"]))
+    require(inputs == ["text"], f"{problem}: inputs of the kinds {inputs}, where it takes plain text")
+    return source
+
+
+def _source(cfg: Config) -> _Source:
+    """The first release read every model as a plain one, and its runs stay so."""
+    return _read_source(cfg.model_name_or_path, as_plain=cfg.begun_in == 1)
+
+
+def _auto_class(config: Any) -> Any:
+    """Of a T5 only the encoder is wanted, and one that was saved alone no longer says that it had a decoder."""
+    is_encoder = any(name.endswith("EncoderModel") for name in config.architectures or ())
+    return AutoModelForTextEncoding if config.is_encoder_decoder or is_encoder else AutoModel
+
+
+def _positions(cfg: Config, config: Any) -> float:
+    """The most tokens that the model can take. RoBERTa and its kin number their positions from the pad id + 1."""
+    with common.loading(cfg), torch.device("meta"):
+        skeleton = _auto_class(config).from_config(copy.deepcopy(config))
+    for name, table in skeleton.named_modules():
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            return table.num_embeddings - table.padding_idx - 1
+    positions = getattr(config, "max_position_embeddings", -1)
+    return positions if positions > 0 else math.inf
+
+
+def _stated_length(cfg: Config, config: Any, tokenizer: Any) -> float:
+    """Where the source truncates."""
+    stated = _source(cfg).files[_ENCODER_FILE].get("max_seq_length") or tokenizer.model_max_length
+    return min(stated, _positions(cfg, config))
+
+
+def _adopt_model(cfg: Config) -> tuple[Any, Any]:
+    """The config and the tokenizer. What the model says of itself becomes the default of a new run's flags."""
+    source, config = _source(cfg), common.load_config(cfg)
+    tokenizer = common.load_tokenizer(cfg, config)
+    stated, encoder = _stated_length(cfg, config, tokenizer), source.files[_ENCODER_FILE]
+    defaults = {
+        "pooling": source.pooling,
+        "query_prefix": source.prompt("query"),
+        "document_prefix": source.prompt("document"),
+        "q_len": min(cfg.q_len, encoder.get("query_length") or stated),
+        "d_len": min(cfg.d_len, encoder.get("document_length") or stated),
+    }
+    for name, value in defaults.items():
+        if name not in cfg.given and not cfg.begun_in:
+            setattr(cfg, name, value)
+    problem = f"--model_name_or_path {cfg.model_name_or_path} pools"
+    require(cfg.pooling in _POOLINGS, f"{problem} by {cfg.pooling}, which this trainer lacks; choose with --pooling")
+    skips_prompt = not source.files[source.pooling_file].get("include_prompt", True)
+    if skips_prompt and (cfg.query_prefix or cfg.document_prefix) and not cfg.begun_in:
+        require("pooling" in cfg.given, f"{problem} without the prompt (include_prompt); --pooling takes all tokens")
+    kinds = ", ".join(module["type"].rpartition(".")[2] for module in source.modules)
+    origin = "a plain encoder" if source.is_plain else f"a sentence-transformers model ({kinds})"
+    settings = common.describe({name: getattr(cfg, name) for name in defaults})
+    common.say(f"{cfg.model_name_or_path} is {origin}; {settings}")
+    return config, load_tokenizer(cfg, config)
+
+
 def load_tokenizer(cfg: Config, config: Any) -> Any:
     tokenizer = common.load_tokenizer(cfg, config)
     tokenizer.padding_side = "right"  # as in training: padding on the left would move the first token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    most = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", math.inf))
-    least = tokenizer.num_special_tokens_to_add() + 1
+    if _source(cfg).files[_ENCODER_FILE].get("do_lower_case") and tokenizer.is_fast:
+        backend = tokenizer.backend_tokenizer
+        others = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+    least, most = tokenizer.num_special_tokens_to_add() + 1, _positions(cfg, config)
     for name, length in (("q_len", cfg.q_len), ("d_len", cfg.d_len)):
         require(least <= length <= most, f"--{name} must be from {least} to {most} for this model, not {length}")
     return tokenizer
 
 
+def _dense_layer(cfg: Config, path: str, width: int) -> nn.Sequential:
+    """A Dense module of sentence-transformers, with its weights under their own names."""
+    settings, layer = _source(cfg).files[f"{path}/config.json"], nn.Sequential()
+    activation = settings.get("activation_function", "torch.nn.Tanh")
+    require(activation.startswith("torch.nn."), f"{cfg.model_name_or_path}: {path} needs the code of {activation}")
+    with common.loading(cfg):
+        layer.add_module("linear", nn.Linear(width, settings["out_features"], settings.get("bias", True)))
+        layer.add_module("activation", getattr(nn, activation.rpartition(".")[2])())
+        if cfg.from_scratch:
+            return layer
+        if file := _model_file(cfg.model_name_or_path, f"{path}/model.safetensors"):
+            layer.load_state_dict(safetensors.torch.load_file(file))
+        else:
+            file = cached_file(cfg.model_name_or_path, f"{path}/pytorch_model.bin")
+            layer.load_state_dict(torch.load(file, "cpu", weights_only=True))
+    return layer
+
+
 def build_model(cfg: Config, config: Any, world: World) -> Any:
     common.pick_attention(cfg, config, world, None)
     config.use_cache = False
-    auto_class = AutoModelForTextEncoding if config.is_encoder_decoder else AutoModel
-    model = common.load_model(cfg, auto_class, config).to(world.device)
-    # A chunk adds to its own tokens' rows alone. Filling a multilingual table for each would take 40% of a CPU's step.
-    model.get_input_embeddings().sparse = world.device.type == "cpu"
+    model = common.load_model(cfg, _auto_class(config), config)
+    layers, width = nn.Sequential(), config.hidden_size
+    for path in _source(cfg).paths("Dense"):
+        layers.append(_dense_layer(cfg, path, width))
+        width = layers[-1].linear.out_features  # type: ignore[union-attr]
+    if layers:
+        model.dense_layers = layers
+    with common.trial(cfg, model.to(world.device)):
+        length = min(max(cfg.q_len, cfg.d_len), 8192)  # beyond that, no model has a table of positions
+        ids = torch.full((1, length), config.vocab_size - 1, device=world.device)
+        embed(model, cfg.pooling, world.dtype, Chunk(ids[0, :1], ids, torch.tensor([length], device=world.device)))
+        # A chunk adds to its own tokens' rows alone. Filling a multilingual table for each would take 40% of a step.
+        model.get_input_embeddings().sparse = world.device.type == "cpu"
     return model
 
 
@@ -545,28 +798,47 @@ def evaluate(model: Any, data: common.Cache, cfg: Config, world: World) -> dict[
     return dict(zip(("valid_loss", "recall@1", "recall@10", "mrr@10", "ndcg@10"), totals.tolist(), strict=True))
 
 
+def _export_files(model: Any, tokenizer: Any, cfg: Config) -> dict[str, Any]:
+    """The source's files for sentence-transformers, changed only where this run's flags differ from them."""
+    source = _source(cfg)
+    files = copy.deepcopy(source.files)
+    encoder, about, pooling = files[_ENCODER_FILE], files[_MODEL_FILE], files[source.pooling_file]
+    stated = _stated_length(cfg, model.config, tokenizer)
+    if stated < 2**24:  # else the source never truncates
+        encoder["max_seq_length"] = max(stated, cfg.q_len, cfg.d_len)
+    for name, length in (("query_length", cfg.q_len), ("document_length", cfg.d_len)):
+        if encoder.get(name):
+            encoder[name] = max(encoder[name], length)
+    for kind, prefix in (("query", cfg.query_prefix), ("document", cfg.document_prefix)):
+        if source.is_plain or prefix != source.prompt(kind):
+            about["prompts"] = (about.get("prompts") or {}) | {kind: prefix}
+    skips_prompt = not pooling.get("include_prompt", True) and (cfg.query_prefix or cfg.document_prefix)
+    width = pooling.get("word_embedding_dimension", pooling.get("embedding_dimension"))
+    if cfg.pooling != source.pooling or skips_prompt or width != model.config.hidden_size:
+        switches = {f"pooling_mode_{mode}": name == cfg.pooling for name, mode in _POOLINGS.items()}
+        files[source.pooling_file] = {"word_embedding_dimension": model.config.hidden_size, **switches}
+    for path, layer in zip(source.paths("Dense"), getattr(model, "dense_layers", ()), strict=True):
+        files[f"{path}/config.json"]["in_features"] = layer.linear.in_features
+    if (cfg.max_steps or cfg.begun_in) and not source.paths("Normalize"):
+        about["similarity_fn_name"] = "cosine"  # training has given the vectors' lengths no meaning
+    return {"modules.json": source.modules} | {path: content for path, content in files.items() if content}
+
+
 @common.on_rank_zero
 def export(model: Any, tokenizer: Any, cfg: Config, name: str) -> None:
     """A Hugging Face folder, with the small files that tell sentence-transformers how to pool and normalise."""
-    modes = {"mean": "mean_tokens", "cls": "cls_token", "last": "lasttoken"}
-    modules = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
-    files = {
-        "modules.json": [
-            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for index, (path, kind) in enumerate(modules.items())
-        ],
-        "sentence_bert_config.json": {"max_seq_length": cfg.d_len, "do_lower_case": False},
-        "config_sentence_transformers.json": {"prompts": {"query": cfg.query_prefix, "document": cfg.document_prefix}},
-        "1_Pooling/config.json": {"word_embedding_dimension": model.config.hidden_size}
-        | {f"pooling_mode_{mode}": pooling == cfg.pooling for pooling, mode in modes.items()},
-    }
+    source = _source(cfg)
+    weights = {key: weight for key, weight in model.state_dict().items() if not key.startswith("dense_layers.")}
     with common.whole_folder(Path(cfg.output_dir, name)) as folder:
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        for path in modules:
-            (folder / path).mkdir(exist_ok=True)
-        for path, content in files.items():
+        common.save_model(model, tokenizer, cfg, folder, weights)
+        padding = {"padding_side": "right", "pad_token": tokenizer.pad_token}
+        common.update_json(folder / "tokenizer_config.json", padding)
+        for module in source.modules:
+            (folder / module["path"]).mkdir(exist_ok=True)
+        for path, content in _export_files(model, tokenizer, cfg).items():
             (folder / path).write_text(json.dumps(content, indent=2))
+        for path, layer in zip(source.paths("Dense"), getattr(model, "dense_layers", ()), strict=True):
+            safetensors.torch.save_file(layer.state_dict(), folder / path / "model.safetensors")
 
 
 # ---------------------------------------------------------------- Flags and start-up
@@ -584,14 +856,16 @@ def _check_flags(cfg: Config) -> None:
     require(valid, "--chunk_sizes takes one positive number, two (query and document), or -1 for no cache")
 
 
-def _open_run(cfg: Config, world: World, train: common.Cache, valid: common.Cache | None) -> common.Checkpoints:
+def _open_run(cfg: Config, world: World, train: Any, valid: common.Cache | None) -> common.Checkpoints:
     """Settle the global batch, take the output folder, and say what will happen."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
-    idle = {"batch_size": cfg.global_batch_size > 0}
-    cfg.global_batch_size = cfg.global_batch_size or cfg.batch_size * world.size
+    is_given = cfg.global_batch_size > 0 and "global_batch_size" in cfg.given
+    if not cfg.global_batch_size or ("batch_size" in cfg.given and not is_given):  # else a resume has recalled it
+        cfg.global_batch_size = cfg.batch_size * world.size
     fixed = ("pooling", "q_len", "d_len", "query_prefix", "document_prefix")
-    checkpoints = common.Checkpoints(cfg, world, fixed, judge=valid and valid.digest, train_data=train.digest)
-    common.announce(cfg, world, cfg.max_steps, len(train), "rows", idle)
+    judge, recalled = valid and valid.digest, ("num_negatives",)
+    checkpoints = common.Checkpoints(cfg, world, fixed, judge, recalled, train_data=train and train.digest)
+    common.announce(cfg, world, cfg.max_steps, len(train or ()), "rows", {"batch_size": is_given})
     return checkpoints
 
 

@@ -70,7 +70,7 @@ class Config(common.Flags):
     max_missing_share: Amount = flag(0.01, "refuse a corpus in which the font lacks more than this share")
     mp_workers: Count = flag(0, "threads that render ahead of the step")
 
-    max_steps: int = flag(1000, "length of the run; 0 only evaluates", "--total_steps")
+    max_steps: int = flag(1000, "length of the run; 0 only evaluates and exports", "--total_steps")
     global_batch_size: Size = flag(16, "strips in a step, over all ranks", "--batch_size")
     micro_batch_size: Size = flag(8, "strips in one pass of one rank", "--sub_size")
     optim: Literal["AdamW", "adamw"] = flag("AdamW", "the one optimiser")
@@ -429,15 +429,20 @@ PUNCTUATION = string.punctuation + "‘’“”—"  # stripped from the ends o
 
 def clean(text: str) -> str:
     """White space collapsed, accents composed, and marks that have no ink removed."""
-    return " ".join(unicodedata.normalize("NFC", re.sub("[\u00ad\u200b\u200e\u200f\ufeff]", "", text)).split())
+    text = unicodedata.normalize("NFC", re.sub("[\u00ad\u200b\u200e\u200f\ufeff]", "", text))
+    return re.sub(r"\s{2,}|[^\S ]", " ", text).strip()
 
 
-def corpus_text(files: list[Path], encoding: str) -> Iterator[str]:
+def corpus_text(files: list[Path], encoding: str, columns: common.Columns | None = None) -> Iterator[str]:
     """The text in pieces, with a lone line break after each row or paragraph."""
+    columns = columns or common.Columns()
     for path in files:
-        rows, inside = common.holds_rows(path), False
-        texts = (common.text_field(where, row) for where, row in common.read_rows(path, encoding))
-        for text in map(clean, texts if rows else (line for _, line in common.read_lines(path, encoding))):
+        rows, inside = columns.holds_rows(path, encoding), False
+        if rows:
+            texts = (common.text_field(where, row) for where, row in columns.rows(path, encoding))
+        else:
+            texts = (line for _, line in common.read_lines(path, encoding))
+        for text in map(clean, texts):
             if text:
                 yield f" {text}" if inside else text  # a space joins the lines of a paragraph
                 inside = True
@@ -462,8 +467,10 @@ def pack(texts: Iterable[str], renderer: Renderer, length: int, counts: Counter[
 
     for piece in texts:
         counts.update(piece)
-        if len(counts) < 200_000:
-            counts.update(f" {word}" for part in piece.lower().split() if (word := part[:40].strip(PUNCTUATION)))
+        for part in common.text_parts(piece):
+            if len(counts) < 200_000:
+                words = (word[:40].strip(PUNCTUATION) for word in part.lower().split())
+                counts.update(f" {word}" for word in words if word)
         if piece == "\n":  # blank up to the end of the patch, then the separator
             parts: Iterable[tuple[str, int]] = [("", -filled % P), ("\n", P)]
         else:
@@ -484,19 +491,21 @@ class Strips(common.Cache):
 
     def __init__(self, paths: list[str], flag_name: str, renderer: Renderer, cfg: Config) -> None:
         self.renderer, self.length = renderer, cfg.max_seq_length
-        files, counts = common.data_files(paths, flag_name), Counter[str]()
+        files = common.data_files(paths, flag_name, valid_data=cfg.valid_data)
+        counts, columns = Counter[str](), common.Columns(cfg.fields)
         settings = [getattr(cfg, name) for name in DRAWING]
         pillow = Image.__version__, features.check("raqm")
         key = ("strips and words", renderer.font_bytes, renderer.pinned, settings, self.length, *pillow)
-        records = pack(corpus_text(files, cfg.encoding), renderer, self.length, counts)
-        super().__init__(cfg, files, key, np.uint8, records, counts)
+        records = pack(corpus_text(files, cfg.encoding, columns), renderer, self.length, counts)
+        super().__init__(cfg, files, key, np.uint8, records, counts, columns)
         require(len(self), f"{flag_name}: {files[0]} holds no text")
         characters = {c: count for c, count in self.counts.most_common() if len(c) == 1}
         self.words = {word[1:] for word in self.counts if len(word) > 1}
         self.characters, missing = sum(characters.values()), renderer.missing(characters)
         self.alphabet = "".join(c for c in characters if c not in missing and c != "\n")
+        share = sum(characters[c] for c in missing) / self.characters
+        self.summary = f"{self.characters:,} characters, {share:.2%} not in the font; nothing is truncated"
         if missing:
-            share = sum(characters[c] for c in missing) / self.characters
             named = ", ".join(f"{c!r} x {characters[c]:,}" for c in missing[:10])
             problem = f"{flag_name}: the font lacks {len(missing):,} characters, {share:.2%} of the text ({named})"
             require(share <= cfg.max_missing_share, f"{problem}; give a --font_file that has them")
@@ -583,7 +592,7 @@ def export(model: Coder | LatentGPT2, renderer: Renderer, alphabet: str, cfg: Co
     }
     with common.whole_folder(Path(cfg.output_dir, name)) as folder:
         if isinstance(model, LatentGPT2):
-            model.backbone.save_pretrained(folder)
+            common.save_model(model.backbone, None, cfg, folder)
         torch.save(tensors, folder / "pixels.pt")
         (folder / "pixels.json").write_text(json.dumps(about | {"flags": {key: getattr(cfg, key) for key in settings}}))
         (folder / "font.ttf").write_bytes(renderer.font_bytes)
@@ -615,7 +624,7 @@ def adopt_earlier_stage(cfg: Config) -> Saved:
         given = getattr(cfg, name)
         require(name not in cfg.given or given == value, f"--{name} is {given}, but the saved model has {value}")
         setattr(cfg, name, value)
-    if saved.stage and "max_seq_length" not in cfg.given:
+    if saved.stage and "max_seq_length" not in cfg.given and not cfg.begun_in:
         cfg.max_seq_length = saved.strip
     return saved
 
@@ -679,6 +688,9 @@ def _model_for_training(cfg: Config, config: Any, world: World, saved: Saved, tr
         common.pick_attention(cfg, config, world, cfg.max_seq_length)
         common.skip_masks(config)  # padding stands only at a strip's end, where no real patch attends to it
     model = build_model(cfg, config, train.renderer.patch_pixels, saved, train.sample()).to(world.device)
+    if config:
+        with common.trial(cfg, model.backbone):
+            model(torch.zeros(1, cfg.max_seq_length, train.renderer.patch_pixels, device=world.device))
     if cfg.compile:
         common.compile_blocks(model)
     return model
@@ -825,6 +837,10 @@ def _settle_flags(cfg: Config) -> None:
     cfg.output_dir = cfg.output_dir or os.path.join("out", cfg.exp_type or "latent_gpt2")
     cfg.at_least(1, "font_size")
     cfg.at_least(2, ("latent_dim", "pixels_per_patch", "max_seq_length"))
+    for name in ("pixels_per_patch", "patch_width", "mp_workers"):
+        require((getattr(cfg, name) or 0) <= 256, f"--{name} must be at most 256")
+    for name in ("templates", "latent_dim", "max_seq_length"):
+        require(getattr(cfg, name) <= 65_536, f"--{name} must be at most 65,536")
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     for name, real in (("num_gpu_per_node", local), ("num_node", ranks // local)):
@@ -836,7 +852,11 @@ def _open_run(cfg: Config, world: World, saved: Saved, train: Strips, valid: Str
     """Take the output folder and say what will happen."""
     fixed = ("stage", "head", "templates", "latent_dim", "coder_path", "max_seq_length", *DRAWING)
     digests = {"font_file": hashlib.sha256(train.renderer.font_bytes).hexdigest()[:16], "train_data": train.digest}
-    checkpoints = common.Checkpoints(cfg, world, fixed, judge=valid and valid.digest, **digests)
+    train.report("--train_data", train.summary, repr(train[0][8:].tobytes().decode()[:200]))
+    if valid:
+        valid.report("--valid_data", valid.summary)
+    recalled = ("font_file", "render_path")
+    checkpoints = common.Checkpoints(cfg, world, fixed, valid and valid.digest, recalled, **digests)
     idle = {
         "half_coder": not saved.has_coder,
         "latent_dim": not cfg.trains_coder,

@@ -2,7 +2,8 @@
 
 Span corruption cuts spans out of a window of text. The source is what remains, with one sentinel token in each gap;
 the target is each sentinel followed by what it hides. The lengths of both depend only on the window's, so the window
-is sized to fill the source exactly, and packed text needs no padding.
+is sized to fill the source exactly, and packed text needs no padding. A supervised row brings its own source and
+target, such as a question and its answer, and is trained on as it is.
 Raffel et al., 2020, section 3.3.4: https://arxiv.org/abs/1910.10683
 
     python t5_span.py --model_name t5-small --source_max_token_len 128 --global_batch_size 8 --max_steps 20
@@ -35,7 +36,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from transformers import Adafactor, AutoModelForSeq2SeqLM
+from transformers import Adafactor, AutoModelForSeq2SeqLM, ByT5Tokenizer
 
 import common
 from common import Amount, Count, Share, Size, World, flag, require
@@ -72,13 +73,14 @@ class Config(common.Flags):
     max_grad_norm: float = flag(1.0, "clip the gradient to this norm; 0 does not clip", "--gradient_clip_val")
 
     max_epochs: Amount = flag(1.0, "length of the run, where --max_steps is not given")
-    monitor: Literal["avg_train_loss", "valid_loss", "valid_accuracy"] = flag(None, "ranks epochs, picks best/")
+    monitor: Literal["avg_train_loss", "valid_loss", "valid_accuracy"] = flag(None, "what best/ and epochs go by")
     mode: Literal["min", "max"] | None = flag(None, "which way --monitor improves; by default as its name suggests")
-    patience: Count = flag(0, "stop after this many judged epochs without improvement; 0 never does")
+    patience: Count = flag(0, "stop when --monitor has not improved for this many epochs; 0 never does")
     save_top_k: int = flag(0, "keep the weights of this many best epochs; -1 keeps every epoch's")
     check_val_every_n_epoch: Size | None = flag(None, "epochs between evaluations; 1 if epochs are judged by them")
     show_training_ex: Count = flag(0, "print a source, its target and the prediction every this many steps")
     log_steps: int = flag(10, "steps between training rows", "--log_every_n_steps")
+    paragraphs: bool = flag(False, "in a text file a paragraph is a document, not a line; for wrapped text")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,7 +115,7 @@ def corrupt_spans(
     kept_lengths = random_lengths(len(tokens) - hidden)
     hidden_lengths = random_lengths(hidden)
     source, target, start = [], [], 0
-    for span in range(spans):  # the window is a kept run, a hidden run, a kept run, and so on
+    for span in range(spans):  # kept and hidden runs take turns; as in T5, the first is kept and the last hidden
         gap = start + kept_lengths[span]
         end = gap + hidden_lengths[span]
         source += [*tokens[start:gap].tolist(), sentinels[span]]
@@ -140,7 +142,7 @@ def split_prefix(
     tokens: np.ndarray, source_length: int, target_length: int, eos: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The prefix language-model objective: cut anywhere that lets both parts fit, and predict the second."""
-    earliest = max(1, len(tokens) - target_length + 1)
+    earliest = max(1, len(tokens) - (target_length - 1))  # each side keeps one place for `eos`
     latest = min(len(tokens), source_length) - 1
     cut = rng.integers(earliest, latest + 1)
     return np.append(tokens[:cut], eos), np.append(tokens[cut:], eos)
@@ -159,7 +161,8 @@ class Batch(NamedTuple):
 def training_batches(train: "Corpus", step: int, cfg: Config, world: World) -> tuple[list[Batch], int]:
     """This rank's micro-batches, and the number of targets in the global batch."""
     drawn = common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))
-    # For a window of text, `pair` calls `corrupt_spans`. The epoch is in its seed, so each epoch hides other spans.
+    # `pair` gives a supervised row as it is, and a window of text through `corrupt_spans` or `split_prefix`. The epoch
+    # is in its seed, so each epoch hides other spans.
     pairs = [train.pair(index, (cfg.seed, epoch)) for epoch, index in drawn]
     count = sum(len(target) for _, target in pairs)
     return train.batches(pairs, cfg.micro_batch_size, world), count
@@ -195,7 +198,8 @@ class Seq2Seq(nn.Module):
 
 def shares_head(config: Any) -> bool:
     """Whether the output layer is the embedding table, with its input scaled down. Only the first T5 is built so."""
-    return getattr(config, "scale_decoder_outputs", False)  # transformers 5 sets tie_word_embeddings on every T5
+    # tie_word_embeddings cannot tell, since transformers 5 sets it on every T5. mT5 never scales, and has no such flag.
+    return getattr(config, "scale_decoder_outputs", False)
 
 
 def batch_backward(wrapped: Any, batches: list[Batch], count: int, world: World) -> Tensor:
@@ -204,9 +208,9 @@ def batch_backward(wrapped: Any, batches: list[Batch], count: int, world: World)
     part = torch.zeros((), device=world.device)
     for batch in batches:
         if isinstance(wrapped, FSDPModule):
-            # FSDP reduces in every pass, or each rank would hold the whole gradient. It averages, and we need the sum.
+            # FSDP reduces in every pass. Putting that off would leave the whole gradient on every rank.
             loss = wrapped(batch) / count  # type: ignore[operator]
-            (loss * world.size).backward()
+            (loss * world.size).backward()  # it averages over ranks, and we need the sum
         else:
             with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last pass
                 loss = wrapped(batch) / count
@@ -224,21 +228,22 @@ def main() -> None:
     config = _load_config(cfg)
     tokenizer = common.load_tokenizer(cfg, config)
     train, valid = _load_splits(cfg, tokenizer)
-    if cfg.gpus and cfg.gpus > 1 and "RANK" not in os.environ:
-        launch(cfg.gpus)  # starts this script once for each rank, and does not return
+    if _launches(cfg):
+        launch(cfg.gpus or 1)  # --gpus: start this script once for each rank, and wait for those
 
     # The run.
     world, stop = common.join_ranks(cfg), common.StopFlag()
     checkpoints, steps = _open_run(cfg, world, train, valid)
-    epochs = Epochs(cfg, len(train), checkpoints)  # keeps the best weights, and stops early
+    epochs = Epochs(cfg, len(train) if train else 1, checkpoints)  # keeps the best weights, and stops early
     model = build_model(cfg, config, world)
     epochs.say_disk_needed(model, steps)
     if cfg.compile:
         common.compile_blocks(model, dynamic=True)
     wrapped = distribute(model, cfg, world)  # Seq2Seq, inside DDP or FSDP
+    _try_longest(wrapped, model, train, cfg, world)
     parameters = list(model.parameters())
     optimizer = _build_optimizer(parameters, cfg)
-    scaler = torch.amp.GradScaler(enabled=False)  # only for the shared helpers: T5 overflows in fp16
+    scaler = torch.amp.GradScaler(enabled=False)  # never on: T5 overflows in fp16, so that is refused
     checkpoints.attach(model, [optimizer], scaler)  # on a resume, this loads them
 
     # The loop.
@@ -266,14 +271,14 @@ def main() -> None:
         log.train(step, loss=loss.item(), grad_norm=grad_norm, lr=lr)
         if cfg.show_training_ex and step % cfg.show_training_ex == 0:
             show_example(wrapped, batches[0], tokenizer)
-        scores = epochs.after_step(step, loss.item())  # empty unless an epoch ends here
-        if scores:
-            log.evaluation(step, scores)
-        if valid and (common.due(step, cfg.eval_steps, steps) or epochs.needs_evaluation(scores)):
+        epoch_scores = epochs.after_step(step, loss.item())  # empty unless an epoch ends with this step
+        if epoch_scores:
+            log.evaluation(step, epoch_scores)
+        valid_scores = {}
+        if valid and (common.due(step, cfg.eval_steps, steps) or epochs.needs_evaluation(epoch_scores)):
             valid_scores = evaluate(wrapped, valid, cfg, world)
             log.evaluation(step, valid_scores)
-            scores |= valid_scores
-        epochs.keep_weights(scores, model, tokenizer)
+        epochs.keep_weights(epoch_scores | valid_scores, model, tokenizer)  # if they are among the best by --monitor
         if step < steps and stop.on_any_rank(world):
             checkpoints.save(step, stopping=True)
             return log.close(finished=False)
@@ -305,30 +310,65 @@ def plain_encoder(tokenizer: Any) -> Callable[[list[str]], list[list[int]]]:
         for index, piece in enumerate(spec["model"]["vocab"]):
             if special.fullmatch(piece[0]):
                 piece[0] = f"\0{index}"
+            elif re.fullmatch("<0x[0-9A-F]{2}>", piece[0]):
+                # SentencePiece spells an unknown character in these bytes, and transformers 5 turns that off.
+                spec["model"]["byte_fallback"] = True
+                piece[1] = -1000.0  # so that a literal <0x41> is not taken for the byte
     backend = type(tokenizer.backend_tokenizer).from_str(json.dumps(spec))
     backend.encode_special_tokens = True
     return lambda texts: [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
-def records(files: list[Path], cfg: Config) -> Iterator[tuple[str, str]]:
+class _Columns(common.Columns):
+    def __init__(self, entries: Sequence[str]) -> None:
+        super().__init__(entries, ("text", "source", "target"))
+
+    def by_name(self, row: dict[str, Any], named: set[str]) -> dict[str, str]:
+        """Many corpora use `source` for where a text came from, so it is `target` that makes a row supervised."""
+        is_supervised = named & {"source", "target"} or (row.get("target") is not None and not named)
+        return {role: role for role in (("source", "target") if is_supervised else ("text",))}
+
+
+def _documents(path: Path, supervised: re.Pattern[str], cfg: Config, counts: Counter[str]) -> Iterator[str]:
+    """The lines of a text file, or its paragraphs. A supervised line always stands alone."""
+    paragraph, previous = "", ""
+    for where, line in common.read_lines(path, cfg.encoding):
+        line = line.strip()
+        goes_on = 40 < len(previous) < 100 and previous[-1] not in ".!?" and line[:1].islower()
+        counts.update(lines=int(bool(line)), wrapped=int(goes_on))
+        previous = line
+        if cfg.paragraphs and line and not supervised.fullmatch(line):
+            paragraph += f" {line}"
+            require(len(paragraph) < common.MAX_LINE, f"{where}: a paragraph is over {common.MAX_LINE:,} characters")
+        else:
+            yield paragraph
+            yield line
+            paragraph = ""
+    yield paragraph
+
+
+def records(
+    files: list[Path], cfg: Config, counts: Counter[str] | None = None, columns: common.Columns | None = None
+) -> Iterator[tuple[str, str]]:
     """Yield (source, target) for a supervised row, and (text, "") for a document."""
     question, answer = (re.sub("[:：]", "[:：]", re.escape(m)) for m in (cfg.question_marker, cfg.answer_marker))
     supervised = re.compile(rf"({question}.*){answer}\s*(\S.*)", re.DOTALL)
+    columns = columns or _Columns(cfg.fields)
 
     def from_text(text: str) -> Iterator[tuple[str, str]]:
-        if match := supervised.fullmatch(text := text.strip()):
+        text = text.strip()
+        if match := supervised.fullmatch(text):
             yield match[1].rstrip(), match[2]
         elif text:
             yield text, ""
 
     for path in files:
-        if not common.holds_rows(path):
-            for _, line in common.read_lines(path, cfg.encoding):
-                yield from from_text(line)
+        if not columns.holds_rows(path, cfg.encoding):
+            for text in _documents(path, supervised, cfg, Counter() if counts is None else counts):
+                yield from from_text(text)
             continue
-        for where, row in common.read_rows(path, cfg.encoding):
-            # Many corpora use `source` for where a text came from, so it is `target` that makes a row supervised.
-            if row.get("target") is None:
+        for where, row in columns.rows(path, cfg.encoding):
+            if row.keys() == {"text"}:
                 yield from from_text(common.text_field(where, row))
             else:
                 source, target = (common.text_field(where, row, name).strip() for name in ("source", "target"))
@@ -336,24 +376,48 @@ def records(files: list[Path], cfg: Config) -> Iterator[tuple[str, str]]:
                 yield source, target
 
 
-def pack(files: list[Path], tokenizer: Any, window: int, counts: Counter[str], cfg: Config) -> Iterator[list[int]]:
-    """Yield [0, *window] for text, and [length of the source, *source, *target] for a supervised row."""
-    encode, eos, unk, stream = plain_encoder(tokenizer), tokenizer.eos_token_id, tokenizer.unk_token_id, []
-    for group in common.text_batches(records(files, cfg)):
-        sources, targets = encode([source for source, _ in group]), encode([target for _, target in group])
-        for (_, is_supervised), source, target in zip(group, sources, targets, strict=True):
+def _short_records(pairs: Iterator[tuple[str, str]]) -> Iterator[tuple[str, str, bool]]:
+    """(source, target, whether the record ends there), with a long document in parts and a long row cut short."""
+    for source, target in pairs:
+        if target:
+            yield next(common.text_parts(source)), next(common.text_parts(target)), True
+        else:
+            *parts, last = common.text_parts(source)
+            yield from ((part, "", False) for part in parts)
+            yield last, "", True
+
+
+def _example(source: list[int], target: list[int]) -> list[int]:
+    """An example as the cache holds it: the source's length, the source, the target. A window has no source yet."""
+    return [len(source), *source, *target]
+
+
+def pack(
+    files: list[Path],
+    tokenizer: Any,
+    window: int,
+    counts: Counter[str],
+    cfg: Config,
+    columns: common.Columns | None = None,
+) -> Iterator[list[int]]:
+    """Yield an `_example` for each supervised row, and for each full window of the documents' tokens."""
+    encode, eos, unk = plain_encoder(tokenizer), tokenizer.eos_token_id, tokenizer.unk_token_id
+    S, T = cfg.source_max_token_len - 1, cfg.target_max_token_len - 1  # less the end-of-sequence token
+    stream: list[int] = []
+    for group in common.text_batches(_short_records(records(files, cfg, counts, columns))):
+        sources, targets = encode([source for source, _, _ in group]), encode([target for _, target, _ in group])
+        for (_, is_supervised, ends), source, target in zip(group, sources, targets, strict=True):
             counts.update(tokens=len(source) + len(target), unknown=source.count(unk) + target.count(unk))
             if is_supervised:
-                S, T = cfg.source_max_token_len - 1, cfg.target_max_token_len - 1
                 counts.update(supervised=1, cut_sources=int(len(source) > S), cut_targets=int(len(target) > T))
-                yield [len(source[:S]) + 1, *source[:S], eos, *target[:T], eos]
+                yield _example([*source[:S], eos], [*target[:T], eos])
             else:
-                stream += [*source, eos]
+                stream += [*source, eos] if ends else source
                 full = len(stream) // window * window
-                yield from ([0, *stream[start : start + window]] for start in range(0, full, window))
+                yield from (_example([], stream[start : start + window]) for start in range(0, full, window))
                 del stream[:full]
     if len(stream) > 1:  # the tail, unless it is only the last end-of-sequence
-        yield [0, *stream]
+        yield _example([], stream)
 
 
 class Corpus(common.Cache):
@@ -365,17 +429,24 @@ class Corpus(common.Cache):
         self.window = max(S, T)
         if cfg.training_objective == "span_corruption":
             self.window = window_length(S, T, cfg.corruption_rate, cfg.mean_span_length)
-            self.sentinels = self.find_sentinels(tokenizer.get_vocab())
-        files, counts = common.data_files(paths, flag_name), Counter[str]()
-        key = ("spans", common.tokenizer_key(tokenizer), self.window, S, T, cfg.question_marker, cfg.answer_marker)
-        super().__init__(cfg, files, key, np.int32, pack(files, tokenizer, self.window, counts, cfg), counts)
+            vocabulary = tokenizer.get_vocab()
+            if isinstance(tokenizer, ByT5Tokenizer) and cfg.begun_in != 1:
+                # ByT5 was pre-trained with its last bytes as sentinels, and never saw the tokenizer's own.
+                vocabulary = {f"<extra_id_{index}>": 258 - index for index in range(256)}
+            self.sentinels = self.find_sentinels(vocabulary)
+        files = common.data_files(paths, flag_name, valid_data=cfg.valid_data)
+        counts, columns = Counter[str](), _Columns(cfg.fields)
+        markers = cfg.question_marker, cfg.answer_marker
+        key = ("spans", common.tokenizer_key(tokenizer), self.window, S, T, markers, cfg.paragraphs)
+        examples = pack(files, tokenizer, self.window, counts, cfg, columns)
+        super().__init__(cfg, files, key, np.int32, examples, counts, columns)
         counts = self.counts  # an earlier run may have done the counting
         require(counts["tokens"], f"{flag_name}: {files[0]} holds no text")
         unknown = counts["unknown"] / counts["tokens"]
         problem = f"{flag_name}: the tokenizer cannot spell this corpus: {unknown:.1%} of its tokens are <unk>"
         require(unknown <= cfg.max_unk_share, f"{problem}; use a model for its language, or raise --max_unk_share")
         self.summary = (
-            f"{flag_name}: {counts['tokens']:,} tokens, {unknown:.2%} <unk>; {len(self) - counts['supervised']:,} "
+            f"{counts['tokens']:,} tokens, {unknown:.2%} <unk>; {len(self) - counts['supervised']:,} "
             f"windows of {self.window}; {counts['supervised']:,} supervised rows, with {counts['cut_sources']:,} "
             f"sources and {counts['cut_targets']:,} targets truncated"
         )
@@ -422,12 +493,21 @@ class Corpus(common.Cache):
         return batches
 
 
-def _load_splits(cfg: Config, tokenizer: Any) -> tuple[Corpus, Corpus | None]:
+def _load_splits(cfg: Config, tokenizer: Any) -> tuple[Any, Corpus | None]:
+    def load(paths: list[str], flag_name: str) -> Corpus:
+        corpus = Corpus(paths, flag_name, tokenizer, cfg)
+        if not _launches(cfg):  # else rank 0 will say it
+            source, target = (tokenizer.decode(ids[:32]) for ids in corpus.pair(0, ()))
+            corpus.report(flag_name, corpus.summary, f"source {source!r}, target {target!r}")
+            if corpus.counts["wrapped"] > corpus.counts["lines"] / 4 and not cfg.paragraphs:
+                common.say("notice: this text looks wrapped, and each line is a document; --paragraphs joins them")
+        return corpus
+
     if cfg.num_workers is not None:
         os.environ["RAYON_NUM_THREADS"] = str(max(1, cfg.num_workers))  # the tokenizers library's pool
     common.use_sample(cfg, "prose", common.sample_prose())
-    train = Corpus(cfg.train_data, "--train_data", tokenizer, cfg)
-    valid = Corpus(cfg.valid_data, "--valid_data", tokenizer, cfg) if cfg.valid_data else None
+    train = None if cfg.only_exports else load(cfg.train_data, "--train_data")
+    valid = load(cfg.valid_data, "--valid_data") if cfg.valid_data else None
     return train, valid
 
 
@@ -467,6 +547,13 @@ def distribute(t5: Any, cfg: Config, world: World) -> Any:
     for block in [*t5.encoder.block, *t5.decoder.block]:
         fully_shard(block, mesh=mesh, mp_policy=policy)
     return fully_shard(Seq2Seq(t5, world.dtype), mesh=mesh)
+
+
+def _try_longest(wrapped: Any, t5: Any, train: Corpus | None, cfg: Config, world: World) -> None:
+    with common.trial(cfg, t5):
+        if train:
+            longest = train.pair(int(np.diff(train.offsets).argmax()), ())
+            wrapped(train.batches([longest], 1, world)[0])
 
 
 def _build_optimizer(parameters: list[Tensor], cfg: Config) -> torch.optim.Optimizer:
@@ -512,9 +599,13 @@ def export(t5: Any, tokenizer: Any, cfg: Config, name: str) -> None:
 
     @common.on_rank_zero
     def write() -> None:
+        is_tied = shares_head(t5.config)
+        if not is_tied and "lm_head.weight" not in weights:
+            weights["lm_head.weight"] = weights["shared.weight"].clone()
         with common.whole_folder(Path(cfg.output_dir, name)) as folder:
-            t5.save_pretrained(folder, state_dict=weights)
-            tokenizer.save_pretrained(folder)
+            common.save_model(t5, tokenizer, cfg, folder, weights)
+            # transformers 5 writes true for every T5, and 4 would then replace a separate head by the embedding.
+            common.update_json(folder / "config.json", {"tie_word_embeddings": is_tied})
 
     write()
 
@@ -585,7 +676,7 @@ _HELP_GROUPS = {
     "The size of the job": ("gpus", "strategy", "micro_batch_size", "valid_batch_size", "max_epochs"),
     "The objective": ("training_objective", "corruption_rate", "mean_span_length", "max_extra_id"),
     "Lengths": ("source_max_token_len", "target_max_token_len"),
-    "The corpus": ("data_dir", "question_marker", "answer_marker", "max_unk_share", "num_workers"),
+    "The corpus": ("data_dir", "paragraphs", "question_marker", "answer_marker", "max_unk_share", "num_workers"),
     "The optimiser": ("optimizer", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm"),
     "Epochs": ("monitor", "mode", "patience", "save_top_k", "check_val_every_n_epoch"),
 }
@@ -596,6 +687,8 @@ def _settle_flags(cfg: Config) -> None:
     cfg.at_least(-1, "save_top_k")
     cfg.at_least(1, "mean_span_length")
     cfg.at_least(3, ("source_max_token_len", "target_max_token_len"))
+    for name, most in (("source_max_token_len", 100_000), ("target_max_token_len", 100_000), ("gpus", 256)):
+        require((getattr(cfg, name) or 0) <= most, f"--{name} must be at most {most:,}")
     require(0 < cfg.corruption_rate < 1, "--corruption_rate must be above 0 and below 1")
     require(cfg.question_marker and cfg.answer_marker, "--question_marker and --answer_marker cannot be empty")
     require(cfg.precision != "fp16", "--precision fp16: T5's activations overflow its range; use bf16 or fp32")
@@ -619,6 +712,10 @@ def _settle_flags(cfg: Config) -> None:
         cfg.check_val_every_n_epoch = cfg.check_val_every_n_epoch or 1
 
 
+def _launches(cfg: Config) -> bool:
+    return (cfg.gpus or 1) > 1 and "RANK" not in os.environ
+
+
 def launch(ranks: int) -> NoReturn:
     """Run this command line as `ranks` processes, pass stop signals on, and leave with the first failure's status."""
     if not torch.cuda.is_available():
@@ -631,8 +728,15 @@ def launch(ranks: int) -> NoReturn:
     for rank in range(ranks):
         env = os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
         children.append(subprocess.Popen([sys.executable, __file__, *sys.argv[1:]], env=env))
-    for number in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, lambda received, _: children[0].send_signal(received))  # one rank tells the others
+
+    def pass_on(number: int, _: Any) -> None:
+        children[0].terminate()  # one rank tells the others
+        if number == signal.SIGINT:  # a second Ctrl-C leaves at once
+            signal.signal(number, lambda *_: children[0].kill())
+
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
+        if number in (signal.SIGTERM, signal.SIGUSR1) or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
+            signal.signal(number, pass_on)
     for _ in children:
         _, outcome = os.wait()  # of whichever child ends next
         status = os.waitstatus_to_exitcode(outcome)
@@ -643,14 +747,15 @@ def launch(ranks: int) -> NoReturn:
     sys.exit(status if status >= 0 else 128 - status)  # a shell reports death by signal n as 128 + n
 
 
-def _open_run(cfg: Config, world: World, train: Corpus, valid: Corpus | None) -> tuple[common.Checkpoints, int]:
+def _open_run(cfg: Config, world: World, train: Any, valid: Corpus | None) -> tuple[common.Checkpoints, int]:
     """Take the output folder and say what will happen. Also returns the number of steps."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", cfg.gpus or 1))
     require(not cfg.gpus or cfg.gpus == local_ranks, f"--gpus is {cfg.gpus}, but this node runs {local_ranks} ranks")
     fixed = ("optimizer", "training_objective", "source_max_token_len", "corruption_rate", "mean_span_length")
     judge = (cfg.monitor, cfg.mode, valid.digest if valid and cfg.monitor != "avg_train_loss" else None)
-    checkpoints = common.Checkpoints(cfg, world, fixed, judge=judge, train_data=train.digest)
+    recalled = ("target_max_token_len", "max_extra_id", "question_marker", "answer_marker", "paragraphs")
+    checkpoints = common.Checkpoints(cfg, world, fixed, judge, recalled, train_data=train and train.digest)
     steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
     idle = {
         "max_epochs": cfg.max_steps is not None,
@@ -658,8 +763,7 @@ def _open_run(cfg: Config, world: World, train: Corpus, valid: Corpus | None) ->
         ("beta1", "beta2"): cfg.optimizer != "adamw",
         ("corruption_rate", "mean_span_length", "max_extra_id"): cfg.training_objective == "prefix_lm",
     }
-    common.announce(cfg, world, steps, len(train), "examples", idle)
-    common.say("\n".join(corpus.summary for corpus in (train, valid) if corpus))
+    common.announce(cfg, world, steps, len(train or ()), "examples", idle)
     return checkpoints, steps
 
 

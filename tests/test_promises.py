@@ -118,7 +118,7 @@ def test_it_learns_in_bf16_and_leaves_what_is_documented(job, tmp_path):
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert {"step", "loss", "grad_norm", "lr", "samples_per_s", "peak_memory_mb"} <= set(rows[1])
     assert rows[1]["lr"] == pytest.approx(5e-3 / 3)
-    assert json.loads((tmp_path / "run.json").read_text())["format"] == 1
+    assert json.loads((tmp_path / "run.json").read_text())["format"] == 2
     assert all(w.dtype == torch.float32 for w in checkpoint(tmp_path)["model"].values())
     assert (tmp_path / "best/model.safetensors").exists()
     assert "1 x cpu, bfloat16, global batch 7, 30 steps" in result.out
