@@ -687,7 +687,8 @@ def _settle_flags(cfg: Config) -> None:
     cfg.at_least(-1, "save_top_k")
     cfg.at_least(1, "mean_span_length")
     cfg.at_least(3, ("source_max_token_len", "target_max_token_len"))
-    for name, most in (("source_max_token_len", 100_000), ("target_max_token_len", 100_000), ("gpus", 256)):
+    lengths = dict.fromkeys(("source_max_token_len", "target_max_token_len"), 100_000)
+    for name, most in (lengths | {"gpus": 256, "save_top_k": 2**24}).items():
         require((getattr(cfg, name) or 0) <= most, f"--{name} must be at most {most:,}")
     require(0 < cfg.corruption_rate < 1, "--corruption_rate must be above 0 and below 1")
     require(cfg.question_marker and cfg.answer_marker, "--question_marker and --answer_marker cannot be empty")

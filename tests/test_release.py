@@ -3,16 +3,20 @@
 import ast
 import importlib
 import inspect
+import json
 import runpy
 import sys
 import types
 from typing import TypeVar
 
+import numpy as np
 import pytest
+import torch
 from launcher import Ranks, metrics
 from PIL import Image
+from test_models import build_t5, sentence_model
 from tiny import Job, at_step
-from transformers import HfArgumentParser
+from transformers import AutoModel, HfArgumentParser
 
 import common
 
@@ -136,3 +140,32 @@ def test_a_released_pixel_model_writes_the_same(release, assets, tmp_path):
     assert len(set(text.removeprefix("the cat "))) > 4 and new.startswith(text)
     pictures = [Image.open(tmp_path / name / "continuation.png") for name in ("old", "new")]
     assert pictures[0].size == pictures[1].size and pictures[0].tobytes() == pictures[1].tobytes()
+
+
+def test_a_released_run_keeps_its_old_model(release, assets, tmp_path):
+    """The release took no pooling, prompt or Dense layer from a model, and counted ByT5's sentinels upward."""
+    sentence = sentence_model(assets / "bert", tmp_path / "sentence", dense=(8,), prompts={"query": "red "})
+    stop = at_step(3, "os.kill(os.getpid(), signal.SIGTERM)")
+    for name, model in (("grad_cache", sentence), ("t5", build_t5("byt5", tmp_path / "byt5", assets))):
+        job, flags = Job(name, assets, valid=False), ["--resume", "--model_name_or_path", model]
+        job.run(whole := tmp_path / f"{name}-whole", "", *flags, **code_of(release))
+        job.run(broken := tmp_path / f"{name}-broken", "", *flags, **code_of(release, stop))
+        job.run(broken, "", *flags, prelude=at_step(4, "os.kill(os.getpid(), signal.SIGTERM)"))
+        job.run(broken, "", *flags)  # from a checkpoint of today's format
+        expected, got = ([row["loss"] for row in metrics(folder)] for folder in (whole, broken))
+        assert got == pytest.approx(expected, abs=1e-4)
+    assert not list(tmp_path.glob("grad_cache-broken/final/*Dense"))
+
+
+@pytest.mark.parametrize(("name", "cause"), [("grad_cache", "hard_negatives"), ("gpt2", "not 16-bit")])
+def test_a_released_run_on_misread_files_is_refused_and_can_be_exported(name, cause, release, assets, tmp_path):
+    job, path = Job(name, assets, valid=False), tmp_path / ("a.bin" if name == "gpt2" else "a.jsonl")
+    row = json.dumps({"query": "cat", "positive": "dog", "hard_negatives": ["tree"]})
+    path.write_bytes(np.arange(99, dtype="int32").tobytes() if name == "gpt2" else row.encode())
+    flags = ["--resume", "--train_data", path]
+    job.run(tmp_path / "run", "", *flags, **code_of(release))
+    (tmp_path / "run/final").rename(tmp_path / "released")
+    job.start(tmp_path / "run", "--max_steps 9", *flags).refuses(cause, "--resume --max_steps 0")
+    job.run(tmp_path / "run", "--max_steps 0", *flags)
+    old, new = (AutoModel.from_pretrained(tmp_path / folder).state_dict() for folder in ("released", "run/final"))
+    torch.testing.assert_close(new, old, rtol=0, atol=0)
