@@ -1020,15 +1020,15 @@ def tokenizer_key(tokenizer: Any) -> str:
     return tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(sorted(tokenizer.get_vocab().items()))
 
 
-def load_model(cfg: Flags, auto_class: Any, config: Any) -> Any:
-    """An fp32 model, the same on every rank, whatever precision its files hold."""
+def load_model(cfg: Flags, auto_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """A model in `dtype`, whatever precision its files hold, and the same on every rank."""
     torch.manual_seed(cfg.seed)
     with loading(cfg):
         if cfg.from_scratch:
-            model = auto_class.from_config(config, dtype=torch.float32)
+            model = auto_class.from_config(config, dtype=dtype)
         else:
             model, report = auto_class.from_pretrained(
-                cfg.model_name_or_path, config=config, dtype=torch.float32, output_loading_info=True
+                cfg.model_name_or_path, config=config, dtype=dtype, output_loading_info=True
             )
             missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
             foreign = len(missing) > len(model.state_dict()) / 2 and not cfg.config_overrides and not cfg.begun_in

@@ -16,13 +16,14 @@ Shapes: Q queries, P passages, N texts (queries, then passages), C texts of a ch
 import ast
 import copy
 import hashlib
+import importlib.util
 import json
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -35,6 +36,7 @@ import torch.nn.functional as F
 from tokenizers import normalizers
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForTextEncoding
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 import common
@@ -59,6 +61,9 @@ class Config(common.Flags):
     temperature: Amount = flag(0.05, "cosine similarities are divided by this")
     query_prefix: str = flag("", "text put before every query, such as 'query: '")
     document_prefix: str = flag("", "text put before every document, such as 'passage: '")
+    max_epochs: Amount | None = flag(None, "length of the run, where --max_steps is not given")
+    matryoshka_dims: list[int] = flag([], "also train these prefixes of the embedding, so that it can be cut short")
+    lora_rank: Count = flag(0, "freeze the encoder and train adapters of this rank; needs peft")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -150,17 +155,18 @@ class Chunk(NamedTuple):
 
 
 def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk) -> Tensor:
-    """The states (C, T, D) pooled to unit vectors (C, D), in the precision of the weights."""
+    """The states (C, T, D) pooled to unit vectors (C, D)."""
     (C, T), device = chunk.ids.shape, chunk.ids.device
     mask = torch.arange(T, device=device) < chunk.lengths[:, None]  # (C, T)
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         states = model(input_ids=chunk.ids, attention_mask=mask.long() if chunk.padded else None).last_hidden_state
+    states = states.to(torch.promote_types(states.dtype, torch.float32))  # in half precision, scores would tie
     if pooling == "mean":
-        pooled = (states.to(model.dtype) * mask[..., None]).sum(dim=1) / chunk.lengths[:, None]
+        pooled = (states * mask[..., None]).sum(dim=1) / chunk.lengths[:, None]
     elif pooling == "cls":
-        pooled = states[:, 0].to(model.dtype)
+        pooled = states[:, 0]
     else:
-        pooled = states[torch.arange(C, device=device), chunk.lengths - 1].to(model.dtype)
+        pooled = states[torch.arange(C, device=device), chunk.lengths - 1]
     if hasattr(model, "dense_layers"):  # some sentence-transformers models end in these
         pooled = model.dense_layers(pooled)
     return F.normalize(pooled, dim=-1)
@@ -182,15 +188,20 @@ def batch_backward(model: Any, batch: Batch, cfg: Config, world: World, scaler: 
 
     def loss_and_gradient(embeddings: Tensor) -> tuple[Tensor, Tensor]:
         """This rank has embedded the texts at `places`. Whoever embedded them, it scores the queries at `mine`."""
-        table = share(embeddings, places, N)
+        table = share(embeddings, places, N).requires_grad_()
         mine = slice(world.rank, Q, world.size)
-        loss, d_queries, d_passages = info_nce(table[mine], table[Q:N], batch.positives[mine], cfg.temperature)
-        d_table = torch.zeros_like(table)
-        d_table[mine] = d_queries
-        d_table[Q:N] = d_passages
+        widths = [table.shape[1], *cfg.matryoshka_dims]  # the loss is a mean over the whole vector and any prefixes
+        loss, count = table.new_zeros(()), Q * len(widths)
+        for width in widths:
+            units = F.normalize(table[:, :width], dim=1)
+            queries, passages = units[mine], units[Q:N]
+            part, d_queries, d_passages = info_nce(queries, passages, batch.positives[mine], cfg.temperature)
+            torch.autograd.backward([queries, passages], [d_queries, d_passages])
+            loss += part
+        d_table: Any = table.grad
         dist.all_reduce(d_table)  # a passage gets gradient from the queries of every rank
-        gradient = d_table[places] / Q
-        return loss / Q, scaler.scale(gradient)  # the backward pass starts here, so fp16's loss scale goes here
+        gradient = d_table[places] / count
+        return loss / count, scaler.scale(gradient)  # the backward pass starts here, so fp16's loss scale goes here
 
     encode = partial(embed, model, cfg.pooling, world.dtype)
     if cfg.chunk_sizes[0] > 0:
@@ -207,7 +218,7 @@ def batch_backward(model: Any, batch: Batch, cfg: Config, world: World, scaler: 
 def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
     cfg = common.parse_flags(Config, __doc__, groups=_HELP_GROUPS)
-    config, tokenizer = _adopt_model(cfg)  # a sentence-transformers model brings its pooling, prompts and length
+    config, tokenizer = adopt_model(cfg)  # a sentence-transformers model brings its pooling, prompts and length
     train, valid = _load_splits(cfg, tokenizer)
 
     # The run. Ranks run different numbers of chunks, so there is no DDP: the loop sums their gradients itself.
@@ -217,17 +228,19 @@ def main() -> None:
     model = build_model(cfg, config, world)
     if cfg.compile:
         common.compile_blocks(model, dynamic=True)
-    parameters = [p for name, p in model.named_parameters() if not name.startswith("pooler.")]  # BERT's is not used
+    parameters = [p for p in model.parameters() if p.requires_grad]
     gradients = _gradient_buffer(parameters)  # every p.grad is a view of this one tensor
     optimizer = torch.optim.AdamW(common.decay_groups(parameters, cfg.weight_decay), fused=True)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    checkpoints.attach(model, [optimizer], scaler)  # on a resume, this loads them
+    checkpoints.attach(_adapters(model) if cfg.lora_rank else model, [optimizer], scaler)  # a resume loads them here
 
     # The loop.
     start, steps = checkpoints.step, cfg.max_steps
     log = common.Log(cfg, world, start, steps)
     if valid and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(model, valid, cfg, world))
+        scores = evaluate(model, valid, cfg, world)
+        log.evaluation(start, scores)
+        checkpoints.progress.setdefault("first_score", (valid.digest, scores["ndcg@10"]))
     for step in range(start + 1, steps + 1):
         common.seed_step(cfg.seed, step, world.rank)
         batch = training_batch(train, step, cfg)  # the global batch, the same on every rank
@@ -257,6 +270,7 @@ def main() -> None:
         if common.due(step, cfg.save_steps, steps):
             checkpoints.save(step)
     export(model, tokenizer, cfg, "final")
+    _say_if_no_better(checkpoints.progress, cfg)
     log.close(finished=True)
 
 
@@ -433,8 +447,9 @@ def row_texts(where: str, row: dict[str, Any]) -> tuple[str, list[str], list[str
     return found["query"][0], found["positive"], found["negative"]
 
 
-def _file_texts(path: Path, encoding: str, columns: _Columns) -> Iterator[tuple[str, list[str], list[str]]]:
+def file_texts(path: Path, cfg: Config, columns: Any = None) -> Iterator[tuple[str, list[str], list[str]]]:
     """The `row_texts` of a file. Without --fields, refuse one that as a whole cannot mean what we would train on."""
+    encoding, columns = cfg.encoding, columns or _Columns(cfg.fields)
     is_table = not common.holds_rows(path, encoding)
     if not is_table:
         rows = common.read_rows(path, encoding)
@@ -502,28 +517,35 @@ def _pack_row(query: np.ndarray, positives: list[np.ndarray], negatives: list[np
     return np.concatenate([counts, bounds, *texts])
 
 
+def _token_ids(tokenizer: Any, texts: Iterable[str], prefix: str, length: int) -> Iterator[tuple[list[int], bool]]:
+    """Each text's ids, and whether it was truncated."""
+    most = max(100_000, 100 * length)  # characters; a tokenizer would work through all of a text, and then truncate
+    kept = slice(-most, None) if tokenizer.truncation_side == "left" else slice(most)
+    for group in common.text_batches((prefix + text)[kept] for text in texts):
+        encoded = tokenizer(group, truncation=True, max_length=length)
+        for number, ids in enumerate(encoded["input_ids"]):
+            is_cut = len(ids) == length and (not tokenizer.is_fast or bool(encoded[number].overflowing))
+            yield ids or [tokenizer.pad_token_id], is_cut  # an embedding needs a token
+
+
 def encode_rows(
     files: list[Path], tokenizer: Any, cfg: Config, counts: Counter[str] | None = None, columns: Any = None
 ) -> Iterator[np.ndarray]:
     """The array of each `Row`. `counts` gets the texts of each kind, those truncated, and the unknown tokens."""
     tokenizer = copy.deepcopy(tokenizer)  # truncating leaves its mark on a tokenizer
-    tally, columns = Counter[str]() if counts is None else counts, columns or _Columns(cfg.fields)
+    tally = Counter[str]() if counts is None else counts
     unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
 
     def encode(texts: list[str], kind: str, prefix: str, length: int) -> dict[str, np.ndarray]:
-        most = max(100_000, 100 * length)  # characters; a tokenizer would work through all of a text, then truncate
-        kept = slice(-most, None) if tokenizer.truncation_side == "left" else slice(most)
-        packed, is_cut = {}, {}
-        for group in common.text_batches(dict.fromkeys(texts)):
-            encoded = tokenizer([(prefix + text)[kept] for text in group], truncation=True, max_length=length)
-            for number, (text, ids) in enumerate(zip(group, encoded["input_ids"], strict=True)):
-                packed[text] = _pack_text(text, ids or [tokenizer.pad_token_id])  # an embedding needs a token
-                is_cut[text] = len(ids) == length and (not tokenizer.is_fast or bool(encoded[number].overflowing))
-                tally.update(tokens=len(ids), unknown=ids.count(unknown))
-        tally.update({kind: len(texts), f"cut {kind}": sum(is_cut[text] for text in texts)})
+        repeats, packed = Counter(texts), {}
+        for text, (ids, is_cut) in zip(repeats, _token_ids(tokenizer, repeats, prefix, length), strict=True):
+            packed[text] = _pack_text(text, ids)
+            tally[kind] += repeats[text]
+            tally[f"cut {kind}"] += repeats[text] if is_cut else 0
+            tally.update(tokens=len(ids), unknown=ids.count(unknown))  # type: ignore[arg-type]
         return packed
 
-    for rows in common.text_batches(row for file in files for row in _file_texts(file, cfg.encoding, columns)):
+    for rows in common.text_batches(row for file in files for row in file_texts(file, cfg, columns)):
         queries = encode([query for query, _, _ in rows], "queries", cfg.query_prefix, cfg.q_len)
         texts = [text for _, positives, negatives in rows for text in positives + negatives]
         passages = encode(texts, "passages", cfg.document_prefix, cfg.d_len)
@@ -674,7 +696,7 @@ def _stated_length(cfg: Config, config: Any, tokenizer: Any) -> float:
     return min(stated, _positions(cfg, config))
 
 
-def _adopt_model(cfg: Config) -> tuple[Any, Any]:
+def adopt_model(cfg: Config) -> tuple[Any, Any]:
     """The config and the tokenizer. What the model says of itself becomes the default of a new run's flags."""
     source, config = _source(cfg), common.load_config(cfg)
     tokenizer = common.load_tokenizer(cfg, config)
@@ -701,6 +723,16 @@ def _adopt_model(cfg: Config) -> tuple[Any, Any]:
     return config, load_tokenizer(cfg, config)
 
 
+def _end_every_text(tokenizer: Any) -> None:
+    """Else a decoder's last state would be that of whatever word a text ends in, or was truncated at."""
+    ids = tokenizer("a")["input_ids"]
+    if tokenizer.is_fast and tokenizer.eos_token_id not in (None, ids[-1]):
+        tokenizer.add_bos_token = ids[0] == tokenizer.bos_token_id
+        tokenizer.add_eos_token = True
+        del tokenizer.source_files  # an export has to save this one
+        common.say(f"notice: for --pooling last, {tokenizer.eos_token} now ends every text, in the export too")
+
+
 def load_tokenizer(cfg: Config, config: Any) -> Any:
     tokenizer = common.load_tokenizer(cfg, config)
     tokenizer.padding_side = "right"  # as in training: padding on the left would move the first token
@@ -709,6 +741,8 @@ def load_tokenizer(cfg: Config, config: Any) -> Any:
         backend = tokenizer.backend_tokenizer
         others = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+    if cfg.pooling == "last" and _source(cfg).is_plain and cfg.begun_in != 1:
+        _end_every_text(tokenizer)
     least, most = tokenizer.num_special_tokens_to_add() + 1, _positions(cfg, config)
     for name, length in (("q_len", cfg.q_len), ("d_len", cfg.d_len)):
         require(least <= length <= most, f"--{name} must be from {least} to {most} for this model, not {length}")
@@ -733,16 +767,51 @@ def _dense_layer(cfg: Config, path: str, width: int) -> nn.Sequential:
     return layer
 
 
+def _add_adapters(model: Any, rank: int) -> None:
+    """Freeze the model, and give each linear layer a LoRA adapter in fp32, whose output is doubled."""
+    import peft
+
+    kinds = {name: type(module) for name, module in model.named_modules() if not name.startswith("pooler.")}
+    layers = [name for name, kind in kinds.items() if kind in (nn.Linear, Conv1D)]
+    settings = {"r": rank, "lora_alpha": 2 * rank, "fan_in_fan_out": Conv1D in kinds.values()}
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=layers, **settings), model)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+
+
+def _adapters(model: Any) -> nn.Module:
+    """What a LoRA run's checkpoints hold. The frozen weights stay in the source."""
+    return nn.ParameterDict({name.replace(".", "/"): p for name, p in model.named_parameters() if p.requires_grad})
+
+
+@torch.no_grad()
+def _merged(model: Any, cfg: Config) -> Any:
+    """A fresh fp32 copy of the source with the adapters added. Merging into `model` would alter training."""
+    config = common.load_config(cfg)
+    merged = common.load_model(cfg, _auto_class(config), config)
+    for name, layer in model.named_modules():
+        if hasattr(layer, "lora_A"):
+            merged.get_submodule(name).weight += layer.get_delta_weight("default").cpu()
+    return merged
+
+
 def build_model(cfg: Config, config: Any, world: World) -> Any:
     common.pick_attention(cfg, config, world, None)
     config.use_cache = False
-    model = common.load_model(cfg, _auto_class(config), config)
+    model = common.load_model(cfg, _auto_class(config), config, world.dtype if cfg.lora_rank else torch.float32)
+    if getattr(model, "pooler", None) is not None:
+        model.pooler.requires_grad_(False)  # BERT's; no vector of ours comes from it
+    if cfg.lora_rank:
+        _add_adapters(model, cfg.lora_rank)
     layers, width = nn.Sequential(), config.hidden_size
     for path in _source(cfg).paths("Dense"):
         layers.append(_dense_layer(cfg, path, width))
         width = layers[-1].linear.out_features  # type: ignore[union-attr]
     if layers:
         model.dense_layers = layers
+    require(max(cfg.matryoshka_dims, default=0) <= width, f"--matryoshka_dims must be at most the model's {width}")
+    cfg.matryoshka_dims = sorted(set(cfg.matryoshka_dims) - {width})  # the whole vector is always trained
     with common.trial(cfg, model.to(world.device)):
         length = min(max(cfg.q_len, cfg.d_len), 8192)  # beyond that, no model has a table of positions
         ids = torch.full((1, length), config.vocab_size - 1, device=world.device)
@@ -789,13 +858,41 @@ def evaluate(model: Any, data: common.Cache, cfg: Config, world: World) -> dict[
     model.train()
     Q, N = len(batch.queries), len(batch.queries) + len(batch.passages)
     table = share(embeddings, torch.cat([chunk.places for chunk in chunks]), N)
+    scores = _mean_scores(table[:Q], table[Q:N], batch.positives, cfg, world)
+    for width in cfg.matryoshka_dims:
+        units = F.normalize(table[:, :width], dim=1)
+        scores[f"ndcg@10_dim{width}"] = _mean_scores(units[:Q], units[Q:N], batch.positives, cfg, world)["ndcg@10"]
+    return scores
+
+
+def _mean_scores(
+    queries: Tensor, passages: Tensor, positives: list[Any], cfg: Config, world: World
+) -> dict[str, float]:
     sums = np.zeros(5)
-    for tile in common.batched(range(world.rank, Q, world.size), 256):
-        for query, scores in zip(tile, (table[tile] @ table[Q:N].T / cfg.temperature).cpu().numpy(), strict=True):
-            sums += query_scores(scores, batch.positives[query])
-    totals = common.to_device(sums / Q, world.device)
+    for tile in common.batched(range(world.rank, len(queries), world.size), 256):
+        scores = (queries[tile] @ passages.T / cfg.temperature).cpu().numpy()
+        for query, row in zip(tile, scores, strict=True):
+            sums += query_scores(row, positives[query])
+    totals = common.to_device(sums / len(queries), world.device)
     dist.all_reduce(totals)
     return dict(zip(("valid_loss", "recall@1", "recall@10", "mrr@10", "ndcg@10"), totals.tolist(), strict=True))
+
+
+def _say_if_no_better(progress: dict[str, Any], cfg: Config) -> None:
+    judge, first = progress.get("first_score", ("", 0.0))
+    if cfg.max_steps and judge == progress["judge"] and "best" in progress and -progress["best"] <= first:
+        common.say(f"notice: no evaluation beat step 0 (ndcg@10 {first:.4g}), so best/ is no better than the source")
+
+
+@torch.no_grad()
+def embed_texts(model: Any, tokenizer: Any, texts: list[str], kind: str, cfg: Config, world: World) -> Tensor:
+    """Unit vectors (len(texts), D) of the `kind` "query" or "document", computed on this rank alone."""
+    prefix, length = (cfg.query_prefix, cfg.q_len) if kind == "query" else (cfg.document_prefix, cfg.d_len)
+    ids = [np.array(ids) for ids, _ in _token_ids(tokenizer, texts, prefix, length)]
+    as_queries = replace(cfg, q_len=length)
+    chunks = make_chunks(Batch(ids, [], []), as_queries, world._replace(rank=0, size=1), model.config.pad_token_id or 0)
+    vectors = torch.cat([embed(model, cfg.pooling, world.dtype, chunk) for chunk in chunks])
+    return vectors[torch.cat([chunk.places for chunk in chunks]).argsort()]
 
 
 def _export_files(model: Any, tokenizer: Any, cfg: Config) -> dict[str, Any]:
@@ -828,11 +925,14 @@ def _export_files(model: Any, tokenizer: Any, cfg: Config) -> dict[str, Any]:
 def export(model: Any, tokenizer: Any, cfg: Config, name: str) -> None:
     """A Hugging Face folder, with the small files that tell sentence-transformers how to pool and normalise."""
     source = _source(cfg)
-    weights = {key: weight for key, weight in model.state_dict().items() if not key.startswith("dense_layers.")}
+    encoder = _merged(model, cfg) if cfg.lora_rank else model
+    weights = {key: weight for key, weight in encoder.state_dict().items() if not key.startswith("dense_layers.")}
     with common.whole_folder(Path(cfg.output_dir, name)) as folder:
-        common.save_model(model, tokenizer, cfg, folder, weights)
-        padding = {"padding_side": "right", "pad_token": tokenizer.pad_token}
-        common.update_json(folder / "tokenizer_config.json", padding)
+        common.save_model(encoder, tokenizer, cfg, folder, weights)
+        changes = {"padding_side": "right", "pad_token": tokenizer.pad_token}
+        if getattr(tokenizer, "add_eos_token", False):  # transformers 4 goes by these two, and 5 leaves them out
+            changes |= {"add_bos_token": tokenizer.add_bos_token, "add_eos_token": True}
+        common.update_json(folder / "tokenizer_config.json", changes)
         for module in source.modules:
             (folder / module["path"]).mkdir(exist_ok=True)
         for path, content in _export_files(model, tokenizer, cfg).items():
@@ -844,28 +944,38 @@ def export(model: Any, tokenizer: Any, cfg: Config, name: str) -> None:
 # ---------------------------------------------------------------- Flags and start-up
 
 _HELP_GROUPS = {
-    "The batch": ("batch_size", "chunk_sizes", "num_negatives", "temperature"),
+    "The size of the job": ("batch_size", "chunk_sizes", "max_epochs", "lora_rank"),
+    "The loss": ("num_negatives", "temperature", "matryoshka_dims"),
     "From a text to a vector": ("q_len", "d_len", "pooling", "query_prefix", "document_prefix"),
 }
 
 
 def _check_flags(cfg: Config) -> None:
     cfg.at_least(1e-6, "temperature")
+    require(min(cfg.matryoshka_dims, default=1) > 0, "--matryoshka_dims must be at least 1")
+    require(cfg.lora_rank <= 4096, "--lora_rank must be at most 4,096")
+    require(not (cfg.lora_rank and cfg.from_scratch), "--lora_rank needs trained weights; leave out --from_scratch")
+    require(not cfg.lora_rank or importlib.util.find_spec("peft"), "--lora_rank needs `pip install peft`")
     sizes = cfg.chunk_sizes
     valid = len(sizes) <= 2 and (min(sizes) > 0 or set(sizes) == {-1})
     require(valid, "--chunk_sizes takes one positive number, two (query and document), or -1 for no cache")
 
 
 def _open_run(cfg: Config, world: World, train: Any, valid: common.Cache | None) -> common.Checkpoints:
-    """Settle the global batch, take the output folder, and say what will happen."""
+    """Settle the global batch and the steps, take the output folder, and say what will happen."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
     is_given = cfg.global_batch_size > 0 and "global_batch_size" in cfg.given
     if not cfg.global_batch_size or ("batch_size" in cfg.given and not is_given):  # else a resume has recalled it
         cfg.global_batch_size = cfg.batch_size * world.size
-    fixed = ("pooling", "q_len", "d_len", "query_prefix", "document_prefix")
-    judge, recalled = valid and valid.digest, ("num_negatives",)
+    rows, has_steps = len(train or ()), "max_steps" in cfg.given
+    if cfg.max_epochs is not None and not has_steps:
+        cfg.max_steps = math.ceil(cfg.max_epochs * rows / cfg.global_batch_size)
+    fixed = ("pooling", "q_len", "d_len", "query_prefix", "document_prefix", "lora_rank")
+    judge, recalled = valid and valid.digest, ("num_negatives", "matryoshka_dims")
     checkpoints = common.Checkpoints(cfg, world, fixed, judge, recalled, train_data=train and train.digest)
-    common.announce(cfg, world, cfg.max_steps, len(train or ()), "rows", {"batch_size": is_given})
+    common.announce(cfg, world, cfg.max_steps, rows, "rows", {"batch_size": is_given, "max_epochs": has_steps})
+    if cfg.max_epochs is None and not has_steps and cfg.max_steps * cfg.global_batch_size > 20 * rows:
+        common.say(f"notice: the default of {cfg.max_steps:,} steps is very many epochs here; consider --max_epochs")
     return checkpoints
 
 

@@ -17,7 +17,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["torch.distributed.fsdp", "transformers.optimization", "pytest"]
+    ["torch.distributed.fsdp", "transformers.optimization", "peft", "pytest"]
     + [f"transformers.models.{name}.modeling_{name}" for name in ("auto", "bert", "gpt2", "t5", "mt5")]
     + ["transformers.models.auto.tokenization_auto"]
 )

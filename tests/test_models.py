@@ -106,7 +106,7 @@ def test_a_retriever_comes_back_and_is_trained_as_its_library_computes_it(number
 
     # The export is the next run's model, and that run's vectors are the library's too.
     cfg = grad_cache.Config(str(tmp_path / "run/final"), cache_dir=str(tmp_path / "cache"))
-    config, tokenizer = grad_cache._adopt_model(cfg)
+    config, tokenizer = grad_cache.adopt_model(cfg)
     model = grad_cache.build_model(cfg, config, world).eval()
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"query": text, "positive": text} for text in TEXTS])
     batch = grad_cache.evaluation_batch(grad_cache.load_data([str(rows)], "--train_data", tokenizer, cfg))
