@@ -100,6 +100,7 @@ class Flags:
     report_to: list[str] = flag([], "trackers that get the metrics: wandb, tensorboard or both")
     _: KW_ONLY
     fields: list[str] = flag([], "which column plays which role, such as text=body or 'text={title}: {body}'")
+    max_valid_samples: Count = flag(0, "evaluate on this many examples, the same ones each time; 0 takes all")
     given: tuple[str, ...] = field(default=(), init=False)  # the flags that stood on the command line
     begun_in: int | None = field(default=None, init=False)  # on a resume, the FORMAT under which the run began
     source_settings: dict[str, Any] = field(default_factory=dict, init=False)  # of the model, that an export gets back
@@ -205,7 +206,9 @@ def seed_step(seed: int, step: int, rank: int) -> None:
 
 @functools.lru_cache(maxsize=2)
 def epoch_order(seed: int, epoch: int, examples: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(examples)
+    order = np.arange(examples, dtype=np.uint32 if examples <= 2**32 else np.int64)
+    np.random.default_rng([seed, epoch]).shuffle(order)
+    return order
 
 
 def global_batch(seed: int, step: int, batch_size: int, examples: int) -> list[tuple[int, int]]:
@@ -357,6 +360,12 @@ def say(message: str) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def progress(label: str, unit: str, total: int | None = None, disable: bool = False) -> Any:
+    """For work that takes over five seconds: a bar on a terminal, and in a log file a line now and then."""
+    plain: Any = {} if sys.stdout.isatty() else {"mininterval": 10, "bar_format": "{desc} {r_bar}\n"}
+    return tqdm(None, label, total, file=sys.stdout, unit=unit, unit_scale=True, delay=5, disable=disable, **plain)
+
+
 def fail(message: str) -> NoReturn:
     """Leave with one line and status 2."""
     report = functools.partial(print, "error:", *_printable(message).split("\n"), *_advice, file=sys.stderr, flush=True)
@@ -409,7 +418,7 @@ def _help(config: type[Flags], groups: dict[str, Sequence[str]]) -> Iterator[str
     """Each flag with its default, under the first title that lists it."""
     flags = {entry.name: entry for entry in fields(config) if entry.init}
     first = ("model_name_or_path", "train_data", "valid_data", "output_dir", "max_steps", "global_batch_size", "lr")
-    logs = ("resume", "log_steps", "eval_steps", "save_steps", "keep_checkpoints", "report_to")
+    logs = ("resume", "log_steps", "eval_steps", "max_valid_samples", "save_steps", "keep_checkpoints", "report_to")
     titles = {"A first run": first, **groups, "Files": ("fields", "encoding", "cache_dir"), "Logs and saves": logs}
     for title, names in (titles | {"More": list(flags)}).items():
         yield f"\n{title}:"
@@ -472,7 +481,7 @@ def holds_rows(path: Path, encoding: str = "utf-8") -> bool:
 
 
 def _split_of(path: Path) -> str:
-    words = set(re.findall("[a-z]+", path.name.lower()))
+    words = {word.removesuffix("set") for word in re.findall("[a-z]+", path.name.lower())}
     splits = {"train": {"train", "training"}, "valid": {"val", "valid", "validation", "dev", "eval"}, "test": {"test"}}
     return next((split for split, names in splits.items() if words & names), "")
 
@@ -482,8 +491,11 @@ def _folder_files(folder: Path, flag_name: str, suffixes: Sequence[str], newer: 
     inside = [file for file in sorted(folder.iterdir()) if file.is_file() and not file.name.startswith(".")]
     known = (*suffixes, *ROW_SUFFIXES)
     files = [file for file in inside if file.name.lower().removesuffix(".gz").endswith(known)]
-    files = files or [file for file in inside if suffix(file) in (*known, *newer) or holds_rows(file)]
-    require(files, f"{flag_name}: {folder} holds no file that ends in {', '.join([*known, *newer])}")
+    about = {file for file in inside if re.match("readme|licen[cs]e|dataset_info", file.name, re.IGNORECASE)}
+    if about >= set(files):
+        others = [file for file in inside if file not in about]
+        files = [file for file in others if suffix(file) in (*known, *newer) or holds_rows(file)] or files
+    require(files, f"{flag_name}: {folder} holds no file that ends in {', '.join([*known, *newer])}, subfolders aside")
     splits = set(map(_split_of, files))
     if "train" in splits and flag_name == "--train_data":
         return [file for file in files if _split_of(file) in ("train", "")]
@@ -523,6 +535,9 @@ def data_files(
         files += usable
     for file in files:
         require(os.access(file, os.R_OK), f"{flag_name}: {file} may not be read; change its permissions")
+    suspects = [file.name for file in files if file.resolve() in held_out or _split_of(file) in ("valid", "test")]
+    if suspects and flag_name == "--train_data":
+        say(f"notice: --train_data includes what seems to be for evaluation: {suspects[:10]}")
     return files
 
 
@@ -639,7 +654,8 @@ def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
             header = names
             require(len(set(names) - {""}) == len(names) - names.count(""), f"{where}: two columns have the same name")
         elif any(names) and sorted(names) != sorted(header):  # files that were joined have it more than once
-            require(not any(names[len(header) :]), f"{where}: over {len(header)} fields; quote texts with a separator")
+            cure = "the header must be the first line, and a text that holds the separator needs quotation marks"
+            require(not any(names[len(header) :]), f"{where}: over {len(header)} fields; {cure}")
             yield where, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
         elif any(names):
             header = names
@@ -665,6 +681,7 @@ class Columns:
         self.roles = roles
         self.named: list[tuple[str, str, list[str]]] = []  # a role, its column or template, and the columns in that
         self.found: dict[str, str] = {}  # from a column or a template to its role, or to "ignored"
+        self.empty = 0  # rows whose text is empty
         for role, _, value in (entry.partition("=") for entry in entries):
             require(role in roles and value, f"--fields takes ROLE=COLUMN, with a role of {roles}, not {role!r}")
             is_new = role in ("positive", "negative") or all(role != entry[0] for entry in self.named)
@@ -681,7 +698,7 @@ class Columns:
         if suffix(path) not in _TABLES:
             return holds_rows(path, encoding)
         top = _beginning(path, encoding).lower()
-        short_names = re.match(r'([\w :"-]{0,30}[,;\t])*[\w :"-]{0,30}\n', top)
+        short_names = re.match(r'([\w :"().#/%-]{0,40}[,;|\t])*[\w :"().#/%-]{0,40}(?<!\.)\n', top)
         return bool(self.named or short_names or set(self.roles) & {c.strip(' "') for c in re.split("[,;\t\n]", top)})
 
     def assign(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
@@ -699,7 +716,10 @@ class Columns:
                 chosen[name], self.found[name] = row[name], roles[name]
             elif len(self.found) < 100:
                 self.found.setdefault(name, "ignored")
-        require(chosen, f"{where}: no field is named {self.roles[0]!r}, of {list(row)[:10]}; name one with --fields")
+        if not chosen:
+            cure = "name one of those with --fields, or remove any lines above a table's header"
+            fail(f"{where}: no field has a role, such as {self.roles[0]!r}; there are {list(row)[:10]}; {cure}")
+        self.empty += not str(chosen.get("text", "-")).strip()
         return chosen
 
     def rows(self, path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -842,10 +862,10 @@ class Cache:
                 say(f"preparing {files[0]}" + (f" and {len(files) - 1} more" if files[1:] else ""))
                 with whole_folder(folder) as scratch:
                     self.write(scratch, (np.asarray(array, dtype) for array in arrays), counts)
-                    (scratch / "columns.json").write_text(json.dumps(self.columns.found))
+                    (scratch / "columns.json").write_text(json.dumps([self.columns.found, self.columns.empty]))
         with or_fail((OSError, ValueError, KeyError), f"the cache {folder} is damaged", "delete it"):
             about = json.loads((folder / "about.json").read_text())
-            self.columns.found = json.loads((folder / "columns.json").read_text())
+            self.columns.found, self.columns.empty = json.loads((folder / "columns.json").read_text())
             self.offsets = np.asarray(np.memmap(folder / "offsets", np.int64, "r"))
             total = int(self.offsets[-1])
             self.values = np.asarray(np.memmap(folder / "values", dtype, "r", shape=total) if total else [], dtype)
@@ -860,16 +880,24 @@ class Cache:
 
     @staticmethod
     def write(folder: Path, arrays: Iterable[np.ndarray], counts: Counter[str] | None) -> None:
-        of_values, end = hashlib.sha256(), 0
-        with (folder / "values").open("wb") as values, (folder / "offsets").open("wb") as offsets:
+        of_values, end, bar = hashlib.sha256(), 0, progress("prepared", "B")
+        with bar, (folder / "values").open("wb") as values, (folder / "offsets").open("wb") as offsets:
             offsets.write(np.int64(0).tobytes())
             for array in arrays:
+                bar.update(array.nbytes)
                 end += len(array)
                 values.write(array.tobytes())
                 offsets.write(np.int64(end).tobytes())
                 of_values.update(array.tobytes())
         checksums = {"values": of_values.hexdigest(), "offsets": _file_digest([folder / "offsets"])}
         (folder / "about.json").write_text(json.dumps({"format": FORMAT, "sha256": checksums, "counts": counts or {}}))
+
+    def keep(self, count: int) -> None:
+        """For --max_valid_samples: only `count` arrays, evenly spread. The digest changes, so best/ starts anew."""
+        if 0 < count < len(self):
+            arrays = [self[index * len(self) // count] for index in range(count)]
+            self.values, self.offsets = np.concatenate(arrays), np.cumsum([0, *map(len, arrays)])
+            self.digest += f", {count} of it"
 
     def report(self, flag_name: str, facts: str, example: str = "") -> None:
         """Say how the data was understood."""
@@ -878,7 +906,8 @@ class Cache:
             require(value in found, f"--fields {role}={value}: no row of the data has that column; check its name")
         say(f"{flag_name}: {names}" + (f" and {len(self.files) - 3:,} more" if self.files[3:] else "") + f": {facts}")
         roles = {role: [name for name in found if found[name] == role] for role in (*self.columns.roles, "ignored")}
-        say("  fields: " + ("; ".join(f"{role} {names}" for role, names in roles.items() if names) or "none"))
+        listed = "; ".join(f"{role} {names}" for role, names in roles.items() if names) or "none, so read as it stands"
+        say(f"  fields: {listed}" + (f"; {self.columns.empty:,} empty rows left out" if self.columns.empty else ""))
         if example:
             say(f"  example: {example}")
 
@@ -965,7 +994,9 @@ def keep_freed_memory() -> None:
 def loading(cfg: Flags) -> Any:
     """The hub, the config and the weights each fail in their own way."""
     overrides = f" with --config_overrides {cfg.config_overrides}" if cfg.config_overrides else ""
-    return or_fail(Exception, f"--model_name_or_path {cfg.model_name_or_path}{overrides} does not load")
+    is_folder = os.path.exists(os.path.join(cfg.model_name_or_path, "config.json"))
+    cure = "" if is_folder else "give a name on the hub, or a folder that holds config.json, such as RUN/final"
+    return or_fail(Exception, f"--model_name_or_path {cfg.model_name_or_path}{overrides} does not load", cure)
 
 
 def _overrides(cfg: Flags) -> dict[str, Any]:
@@ -1027,12 +1058,14 @@ def load_model(cfg: Flags, auto_class: Any, config: Any, dtype: torch.dtype = to
         if cfg.from_scratch:
             model = auto_class.from_config(config, dtype=dtype)
         else:
+            adapter = not cfg.begun_in and transformers.utils.find_adapter_config_file(cfg.model_name_or_path)
+            require(not adapter, f"{cfg.model_name_or_path} holds an adapter; merge it first, with merge_and_unload")
             model, report = auto_class.from_pretrained(
                 cfg.model_name_or_path, config=config, dtype=dtype, output_loading_info=True
             )
             missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
             foreign = len(missing) > len(model.state_dict()) / 2 and not cfg.config_overrides and not cfg.begun_in
-            require(not foreign, f"{cfg.model_name_or_path} is no {type(model).__name__}: its weights are {unused[:2]}")
+            require(not foreign, f"{cfg.model_name_or_path} is no {type(model).__name__}: it lacks {missing[:2]}")
             if missing := [name for name in missing if "pooler" not in name]:
                 say(f"notice: {len(missing)} weights are not in the model's files and start at random: {missing[:3]}")
             if unused:
@@ -1298,7 +1331,8 @@ class Checkpoints:
             now = now | models | {"model_name_or_path": os.path.normpath(self.cfg.model_name_or_path)}
         for name, was in state["fixed"].items():
             if self.cfg.max_steps != 0 or name not in ("train_data", "global_batch_size"):  # an export uses neither
-                problem = f"--resume: --{name} has changed ({was!r}, now {now.get(name)!r})"
+                change = ", or a flag that shapes it" if name == "train_data" else f" ({was!r}, now {now.get(name)!r})"
+                problem = f"--resume: --{name} has changed{change}"
                 require(was == now.get(name), f"{problem}; undo that or start anew")
 
     def read(self) -> dict[str, Any]:
@@ -1385,7 +1419,7 @@ def announce(cfg: Flags, world: World, steps: int, examples: int, unit: str, idl
     )
     if steps and batch > examples:
         say("notice: the global batch is larger than the data set, so examples repeat within a step")
-    idle = {"eval_steps": not cfg.valid_data, **idle}
+    idle = {"eval_steps": not cfg.valid_data, "max_valid_samples": not cfg.valid_data, **idle}
     unused = {name for names, is_idle in idle.items() if is_idle for name in _names(names)}
     if names := [f"--{name}" for name in cfg.given if name in unused]:
         say(f"notice: no effect in this run: {', '.join(names)}")
@@ -1443,7 +1477,12 @@ class Log:
         """Write run.json, cut metrics.jsonl back to step `start`, and open the trackers."""
         run_id, path = os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex(), self.folder / "run.json"
         with suppress(OSError, ValueError, KeyError):
-            run_id = json.loads(path.read_bytes())["id"] if self.cfg.resume else run_id
+            if self.cfg.resume:
+                earlier = json.loads(path.read_bytes())
+                run_id, was = earlier["id"], earlier["flags"]
+                left_out = (name for name in was["given"] if name not in self.cfg.given and 0 < start < self.steps)
+                if changed := {name: was[name] for name in left_out if was[name] != vars(self.cfg)[name]}:
+                    say(f"notice: not given again, so back at their defaults: {describe(changed)}")
         versions = {module.__name__: module.__version__ for module in (torch, transformers, np)}
         run = {"format": FORMAT, "id": run_id, "flags": vars(self.cfg), "versions": versions}
         with self.metrics() as file:

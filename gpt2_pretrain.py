@@ -14,6 +14,7 @@ Jang, Gu and Poole, 2017: https://arxiv.org/abs/1611.01144
 Shapes: B windows, T tokens, D model width. A site is a place in the model where features are dropped.
 """
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -53,6 +54,7 @@ class Config(common.Flags):
     dropout: float = flag(0.1, "share of features dropped")
     gen_lr: Amount = flag(3e-4, "learning rate of AGD's generator")
     gen_steps: Count = flag(0, "further passes over each batch that train the generator alone")
+    gen_entropy: Amount = flag(0.1, "weight of the generator's bonus for entropy; less makes it bolder")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,13 +123,13 @@ class AdversarialMask(torch.autograd.Function):
 class Generator(nn.Module):
     """One MLP, shared by all sites, from a token's activation to a keep-logit for each of its features."""
 
-    def __init__(self, width: int, sites: int) -> None:
+    def __init__(self, width: int, sites: int, entropy_weight: float = ENTROPY_WEIGHT) -> None:
         super().__init__()
         self.mlp = nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, 128), nn.GELU(), nn.Linear(128, width))
         for parameter in self.mlp[-1].parameters():
             nn.init.zeros_(parameter)  # it starts as random dropout
         self.prior_gains = nn.Parameter(torch.full((2, width), 0.5))  # weigh the two `priors` of a site
-        self.features = sites * width  # that one token has, over all sites
+        self.entropy_weight, self.features = entropy_weight, sites * width  # a token's features, over all sites
         # The entropy joins in the backward pass, so it needs the factor that a token's loss has there. None stands for
         # a plain mean over the pass's tokens. Set it (B, 1, 1) if the loss is accumulated, or scaled for fp16.
         self.token_weight: Tensor | None = None
@@ -156,7 +158,7 @@ class AdversarialDropout(nn.Module):
         token_weight = self.generator.token_weight
         if token_weight is None:
             token_weight = logits.new_full((), 1 / math.prod(x.shape[:-1]))
-        entropy_weight = token_weight * (ENTROPY_WEIGHT / self.generator.features)
+        entropy_weight = token_weight * (self.generator.entropy_weight / self.generator.features)
         mask = AdversarialMask.apply(logits, logistic_noise(logits), self.rate, entropy_weight)
         self.dropped = 1 - mask.detach().reshape(len(mask), -1).mean(dim=1)
         return x * mask.to(x.dtype) / (1 - self.rate)
@@ -168,13 +170,13 @@ class AdversarialDropout(nn.Module):
         self.priors[1].lerp_(gradient.abs().mean(dim=0), 0.01)
 
 
-def install_adversary(gpt2: Any, rate: float) -> dict[AdversarialDropout, Any]:
+def install_adversary(gpt2: Any, rate: float, entropy_weight: float = ENTROPY_WEIGHT) -> dict[AdversarialDropout, Any]:
     """Replace the dropout of the embedding and of each block's two outputs. Maps each site to its feeding weight."""
     body, width = gpt2.transformer, gpt2.config.n_embd
     places = [(body, "drop", body.wte)]
     for block in body.h:
         places += [(block.attn, "resid_dropout", block.attn.c_proj), (block.mlp, "dropout", block.mlp.c_proj)]
-    generator, sites = Generator(width, len(places)), {}
+    generator, sites = Generator(width, len(places), entropy_weight), {}
     for parent, name, feeder in places:
         site = AdversarialDropout(generator, width, rate).to(feeder.weight)
         site.observe(feeder.weight, torch.zeros_like(feeder.weight))
@@ -248,7 +250,7 @@ def main() -> None:
     checkpoints, steps = _open_run(cfg, world, train, valid)
     model = build_model(cfg, config, world)
     parameters, optimizers = list(model.parameters()), build_optimizers(model, cfg, world)
-    sites = install_adversary(model, cfg.dropout) if cfg.dropout_mode == "agd" else {}
+    sites = install_adversary(model, cfg.dropout, cfg.gen_entropy) if cfg.dropout_mode == "agd" else {}
     gen_parameters = list(nn.ModuleList(sites).parameters())
     gen_optimizers = [torch.optim.AdamW(gen_parameters, cfg.gen_lr, fused=True)] if sites else []
     _speed_up(model, cfg)
@@ -321,14 +323,14 @@ SHARD_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 int3
 _TOKEN_FILES = (".bin", ".npy")
 
 
-def _token_file(path: Path) -> np.ndarray:
+def _token_file(path: Path) -> np.memmap:
     """The ids of a .npy file, a headed shard or a raw uint16 file, mapped where they lie."""
     require(path.suffix.lower() in _TOKEN_FILES, f"{path}: a token file cannot be read while compressed; unpack it")
     header, size = np.fromfile(path, "<i4", 256), path.stat().st_size
     if path.suffix.lower() == ".npy" or header.tobytes().startswith(b"\x93NUMPY"):
         with common.or_fail((ValueError, EOFError), f"{path}: cannot be read", "save it again with np.save"):
             ids = np.load(path, mmap_mode="r")
-        is_stream = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu"
+        is_stream = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu" and ids.dtype.isnative
         require(is_stream, f"{path}: holds {ids.dtype} of shape {ids.shape}; save one row of integer token ids")
         return ids
     headed = len(header) > 0 and int(header[0]) in SHARD_TYPES
@@ -408,33 +410,97 @@ def corpus_tokens(
                 yield [*ids, end] if ends else ids
 
 
+class _Stream:
+    """A corpus's ids end to end, to be sliced. Token files stay where they lie, and none is held open.
+
+    Text is tokenised into one cache. A second holds what a pass over everything has found: for each file its number
+    of ids, the byte at which they start and their size, and at last the digest of the whole stream.
+    """
+
+    def __init__(self, files: list[Path], tokenizer: Any, vocabulary: int, cfg: Config) -> None:
+        self.files, self.dtype = files, np.uint16 if vocabulary <= 2**16 else np.uint32
+        key = (common.tokenizer_key(tokenizer), _end_of_text(tokenizer), vocabulary)
+        texts = [path for path in files if common.suffix(path) not in _TOKEN_FILES]
+        counts, columns = Counter[str](), common.Columns(cfg.fields)
+
+        def tokenise() -> Iterator[Any]:
+            for number, path in enumerate(texts):
+                for ids in corpus_tokens([path], tokenizer, vocabulary, cfg.encoding, columns, counts):
+                    counts[f"ids of {number}"] += len(ids)
+                    yield ids
+
+        self.unknown, self.cached = 0, {}  # `cached` has the ids of each text file
+        if texts:
+            cache = common.Cache(cfg, texts, ("tokens", key), self.dtype, tokenise(), counts, columns)
+            ends = np.cumsum([cache.counts[f"ids of {number}"] for number in range(len(texts))])
+            self.unknown = cache.counts["unknown"]
+            self.cached = dict(zip(texts, np.split(cache.values, ends[:-1]), strict=True))
+        self.index = common.Cache(cfg, files, ("index", key), np.int64, self._survey(vocabulary), None, columns)
+        self.starts = np.cumsum([0, *(self.index[number][0] for number in range(len(files)))])
+        self.digest = self.index[len(files)].tobytes().hex()
+
+    def _survey(self, vocabulary: int) -> Iterator[Any]:
+        digest = hashlib.sha256()
+        total = sum(self.cached[path].nbytes if path in self.cached else path.stat().st_size for path in self.files)
+        with common.progress("checked", "B", total) as bar:
+            for path in self.files:
+                ids = self.cached[path] if path in self.cached else _token_file(path)
+                for block in [ids] if path in self.cached else binary_tokens(path, vocabulary):
+                    digest.update(block.astype(self.dtype, copy=False).data)
+                    bar.update(block.nbytes)
+                yield len(ids), getattr(ids, "offset", 0), ids.itemsize
+        yield np.frombuffer(digest.digest(), np.int64, 1)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(len(self))
+        parts = []
+        while start < stop:  # a window may run over the edge of a file
+            number = int(self.starts.searchsorted(start, "right")) - 1
+            path, (length, offset, size) = self.files[number], self.index[number].tolist()
+            first = start - int(self.starts[number])
+            count = min(stop - start, length - first)
+            if path in self.cached:
+                parts.append(self.cached[path][first : first + count])
+            else:
+                with common.or_fail(OSError, f"{path} can no longer be read", "restore it, then --resume"):
+                    parts.append(np.fromfile(path, f"<u{size}", count, offset=offset + first * size))
+                require(len(parts[-1]) == count, f"{path} has shrunk during the run; restore it, then --resume")
+            start += count
+        return np.concatenate(parts).astype(self.dtype)
+
+    def tolist(self) -> list[int]:
+        return self[:].tolist()
+
+
 class Windows:
     """A corpus as windows of --block_size inputs and their targets. No target is in two windows."""
 
     def __init__(self, paths: list[str], flag_name: str, tokenizer: Any, vocabulary: int, cfg: Config) -> None:
         files = common.data_files(paths, flag_name, (".txt", ".bin"), (".npy", ".csv", ".tsv"), cfg.valid_data)
-        key = ("tokens", common.tokenizer_key(tokenizer), _end_of_text(tokenizer), vocabulary)
-        dtype = np.uint16 if vocabulary <= 2**16 else np.uint32
-        counts, columns = Counter[str](), common.Columns(cfg.fields)
-        tokens = corpus_tokens(files, tokenizer, vocabulary, cfg.encoding, columns, counts)
-        self._cache = common.Cache(cfg, files, key, dtype, tokens, counts, columns)
-        self.tokens, self.digest, self.size = self._cache.values, self._cache.digest, cfg.block_size
+        self.tokens = _Stream(files, tokenizer, vocabulary, cfg)
+        self.digest, self.size = self.tokens.digest, cfg.block_size
         problem = f"{flag_name}: {files[0]} has {len(self.tokens):,} tokens, and one window needs {self.size + 1:,}"
         require(len(self.tokens) > self.size, f"{problem}; add text or lower --block_size")
+        self._all = self._kept = (len(self.tokens) - 1) // self.size
+        if flag_name == "--valid_data" and 0 < cfg.max_valid_samples < self._all:
+            self._kept = cfg.max_valid_samples
+            self.digest += f", {self._kept} of it"
 
     def __len__(self) -> int:
-        return (len(self.tokens) - 1) // self.size
+        return self._kept
 
     def _report(self, flag_name: str, tokenizer: Any) -> None:
-        unknown, left = self._cache.counts["unknown"] / len(self.tokens), (len(self.tokens) - 1) % self.size
+        unknown, left = self.tokens.unknown / len(self.tokens), (len(self.tokens) - 1) % self.size
         facts = f"{len(self.tokens):,} tokens, {unknown:.2%} unknown; the last {left:,} fill no window"
-        example = tokenizer.decode(
-            [token for token in self.tokens[: min(self.size, 48)].tolist() if token < len(tokenizer)]
-        )
-        self._cache.report(flag_name, facts, repr(example))
+        example = [token for token in self.tokens[: min(self.size, 48)].tolist() if token < len(tokenizer)]
+        self.tokens.index.report(flag_name, facts, repr(tokenizer.decode(example)))
 
     def load(self, indices: list[int], device: torch.device) -> Tensor:
-        windows = [self.tokens[index * self.size : (index + 1) * self.size + 1] for index in indices]
+        starts = [index * self._all // self._kept * self.size for index in indices]  # kept ones are evenly spread
+        windows = [self.tokens[start : start + self.size + 1] for start in starts]
         return common.to_device(np.array(windows, np.int64), device)  # (B, T + 1)
 
 
@@ -542,6 +608,28 @@ def validation_scores(gpt2: Any, valid: Windows, cfg: Config, world: World) -> d
     return {"valid_loss": loss.item(), "perplexity": loss.exp().item()}
 
 
+def _adversary_edge(gpt2: Any, valid: Windows, cfg: Config, world: World) -> dict[str, float]:
+    """The loss under the generator's masks, less that under random masks with the same rate, noise and windows."""
+    sites = nn.ModuleList(module for module in gpt2.modules() if isinstance(module, AdversarialDropout)).train()
+    chosen = range(0, len(valid), math.ceil(len(valid) / 256))
+    total = torch.zeros((), dtype=torch.float64, device=world.device)
+
+    def summed_loss(indices: list[int]) -> Tensor:
+        torch.manual_seed(indices[0])
+        windows = valid.load(indices, world.device)
+        hidden = hidden_states(gpt2, windows, world.dtype).flatten(0, 1)
+        return common.head_scores(hidden, gpt2.lm_head.weight, windows[:, 1:].flatten(), world.dtype)[0].sum()
+
+    generator = gpt2.transformer.drop.generator
+    for indices in common.batched(chosen[world.rank :: world.size], cfg.micro_batch_size):
+        total += summed_loss(indices)
+        with generator.register_forward_hook(lambda _, __, logits: torch.zeros_like(logits)):  # equal logits: random
+            total -= summed_loss(indices)
+    sites.eval()
+    dist.all_reduce(total)
+    return {"adversary_edge": total.item() / (len(chosen) * valid.size)}
+
+
 def lambada_scores(gpt2: Any, passages: common.Cache, world: World) -> dict[str, float]:
     """A last word is right if each of its tokens is the likeliest, in fp32, where few tie. Perplexity is per word."""
     totals = torch.zeros(2, dtype=torch.float64, device=world.device)
@@ -567,6 +655,8 @@ def evaluate(
     gpt2.eval()
     scores: dict[str, Any] = validation_scores(gpt2, valid, cfg, world) if valid else {}
     with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
+        if valid and isinstance(gpt2.transformer.drop, AdversarialDropout):
+            scores |= _adversary_edge(gpt2, valid, cfg, world)
         scores |= lambada_scores(gpt2, lambada, world) if lambada else {}
         torch.manual_seed(cfg.seed)
         start = torch.tensor([[_end_of_text(tokenizer) or 0]], device=world.device)
@@ -588,7 +678,7 @@ def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
 
 _HELP_GROUPS = {
     "The size of the job": ("block_size", "max_epochs", "micro_batch_size", "from_scratch", "config_overrides"),
-    "Dropout": ("dropout_mode", "dropout", "gen_lr", "gen_steps"),
+    "Dropout": ("dropout_mode", "dropout", "gen_lr", "gen_steps", "gen_entropy"),
     "The optimiser": ("optimizer", "min_lr", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm"),
 }
 
@@ -605,7 +695,7 @@ def _open_run(cfg: Config, world: World, train: Any, valid: Windows | None) -> t
     idle = {
         "max_epochs": cfg.max_steps is not None,
         "dropout": cfg.dropout_mode == "none",
-        ("gen_lr", "gen_steps"): cfg.dropout_mode != "agd",
+        ("gen_lr", "gen_steps", "gen_entropy"): cfg.dropout_mode != "agd",
         "eval_steps": not (valid or cfg.lambada_data),
     }
     common.announce(cfg, world, steps, len(train or ()), f"windows of {cfg.block_size:,} tokens", idle)

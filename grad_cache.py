@@ -369,6 +369,8 @@ NOT_A_TEXT = re.compile(r"[-\d. ]+|(sentence|text|passage|document|answer|contex
 
 
 _LABELS = ("label", "labels", "score", "relevance", "relevant", "is_relevant", "is_duplicate")
+_WRONG, _RIGHT = {"0", "-1", "false", "no"}, {"1", "true", "yes", "", "none"}  # as values of those
+_NO_TEXTS = ("title", "body", "content", "summary", "source", "target", "input", "entailment", "contradiction")
 _AN_ID = re.compile(r"(?=\D*\d)[\w.:/#-]{1,64}|\[[\d, ]+\]", re.ASCII)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 table_cells = common.table_cells
@@ -392,12 +394,12 @@ class _Columns(common.Columns):
 
 def _cell_value(cell: Any) -> Any:
     """A table's cell, or the texts in it where JSON, pandas or numpy has written a list there."""
-    if not (isinstance(cell, str) and re.fullmatch(r"""\s*\[\s*(['"{].*)?\]\s*""", cell, re.DOTALL)):
+    if not (isinstance(cell, str) and re.fullmatch(r"""\s*(\[\s*(['"{].*)?\]|\('.*['"],?\))\s*""", cell, re.DOTALL)):
         return cell
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if not re.sub(_QUOTED, "", cell).strip("[], \n"):  # numpy puts no commas between them
+        if not re.sub(_QUOTED, "", cell).strip("[](), \n"):  # numpy puts no commas between them
             return [ast.literal_eval(text) for text in re.findall(_QUOTED, cell)]
         return ast.literal_eval(cell.strip())
     return cell
@@ -414,7 +416,8 @@ def table_rows(path: Path, encoding: str, found: dict[str, str] | None = None) -
             roles, header = named, [cell.strip().lower() for cell in cells]
         elif "".join(cells).strip():
             if not roles:
-                clear = len(cells) in (2, 3) and not any(named) and not any(map(NOT_A_TEXT.fullmatch, cells))
+                are_texts = not any(NOT_A_TEXT.fullmatch(cell) or cell.lower() in _NO_TEXTS for cell in cells)
+                clear = len(cells) in (2, 3) and not any(named) and are_texts
                 cure = "make the first line a header of query, positive and negative, or name its columns with --fields"
                 require(clear and all(cells[:2]), f"{where}: the columns are unclear; {cure}")
                 roles = [*FIELDS][: len(cells) if common.suffix(path) == ".csv" else 3]
@@ -458,7 +461,7 @@ def file_texts(path: Path, cfg: Config, columns: Any = None) -> Iterator[tuple[s
     labels: dict[str, set[str]] = defaultdict(set)
     texts, ids = Counter[str](), Counter[str]()
     for where, row in rows:
-        for name in (name for name in _LABELS if name in row and len(labels[name]) < 10):
+        for name in (name for name in _LABELS if name in row and len(labels[name]) < 1000):
             labels[name].add(str(row[name]).strip().lower().removesuffix(".0"))
         if not is_table:
             row = columns.assign(where, row)
@@ -469,13 +472,13 @@ def file_texts(path: Path, cfg: Config, columns: Any = None) -> Iterator[tuple[s
             texts[kind] += len(found)
             ids[kind] += sum(bool(_AN_ID.fullmatch(text[:9999])) for text in found)
         yield query, positives, negatives
-    if columns.named:
-        return
+    insists = any(kind != "negative" for kind, _, _ in columns.named)
     insist = "or insist by naming the columns, as in --fields query=COLUMN positive=COLUMN"
-    for name, values in labels.items():
-        is_verdict = values & {"0", "-1", "false"} and values <= {"0", "-1", "false", "1", "true", "", "none"}
+    for name in (name for name, values in labels.items() if values & _WRONG):
+        is_verdict = labels[name] <= _WRONG | _RIGHT and not insists
         require(not is_verdict, f"{path}: {name!r} marks some pairs as wrong; keep only the right ones, {insist}")
-    for kind in FIELDS:
+        columns.found[f"{name}, though it is 0 or false in rows that are trained as right"] = "ignored"
+    for kind in () if insists else FIELDS:
         all_ids = ids[kind] == texts[kind] >= (1 if kind == "positive" else 2)
         require(not all_ids, f"{path}: every {kind} is an id, not a text; put the texts in their place, {insist}")
 
@@ -567,6 +570,7 @@ def load_data(paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> 
     shown = {"query": [0], "positive": first.positives, "negative": first.negatives}
     example = [f"{kind} {tokenizer.decode(first.text(at[0])[1][:32])!r}" for kind, at in shown.items() if at]
     data.report(flag_name, facts, ", ".join(example))
+    data.keep(cfg.max_valid_samples if flag_name == "--valid_data" else 0)
     return data
 
 
@@ -597,6 +601,7 @@ _KNOWN_SETTINGS = {
     *("in_features", "out_features", "bias", "activation_function"),
 }
 _USUAL_VALUES = ("feature-extraction", "token_embeddings", "sentence_embedding")
+_LATER_MODULES = "then Pooling, any Dense layers and an optional Normalize"
 
 
 class _Source(NamedTuple):
@@ -626,8 +631,8 @@ class _Source(NamedTuple):
         prompts, default = (self.files[_MODEL_FILE].get(name) for name in ("prompts", "default_prompt_name"))
         prompts = prompts or {}
         names = ("query",) if kind == "query" else ("document", "passage", "corpus")
-        if default in ("query", "document", "passage", "corpus"):
-            default = None  # it belongs to one side
+        if any(prompts.get(name) for name in ("query", "document", "passage", "corpus")):
+            default = None  # the sides have prompts of their own
         return next((prompts[name] for name in (*names, default) if prompts.get(name)), "")
 
 
@@ -653,12 +658,15 @@ def _read_source(model: str, as_plain: bool) -> _Source:
         ]
         return _Source(modules, {_ENCODER_FILE: {}, _MODEL_FILE: {}, "1_Pooling/config.json": {}}, is_plain=True)
     problem = f"--model_name_or_path {model} has what this trainer cannot keep"
-    kinds_found = " ".join(re.sub(r"^sentence_transformers\..*\.", "", module["type"]) for module in modules)
-    known = re.fullmatch("Transformer Pooling( Dense)*( Normalize)?", kinds_found) and not modules[0]["path"]
-    known = known and all(re.fullmatch(r"\w+", module["path"]) for module in modules[1:])
-    require(known, f"{problem}: the modules {kinds_found}; it takes Transformer Pooling [Dense]... [Normalize]")
+    with common.or_fail((KeyError, TypeError), f"--model_name_or_path {model}: modules.json is damaged"):
+        kinds_found = " ".join(re.sub(r"^sentence_transformers\..*\.", "", module["type"]) for module in modules)
+        has_usual_paths = not modules[0]["path"] and all(re.fullmatch(r"\w+", module["path"]) for module in modules[1:])
+    known = has_usual_paths and re.fullmatch("Transformer Pooling( Dense)*( Normalize)?", kinds_found)
+    require(known, f"{problem}: the modules {kinds_found}; it takes Transformer, in the top folder, {_LATER_MODULES}")
     names = [_ENCODER_FILE, _MODEL_FILE, *(f"{module['path']}/config.json" for module in modules[1:])]
     source = _Source(modules, {name: read(name) for name in names})
+    for kind in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"):  # that file's oldest names
+        source.files[_ENCODER_FILE] = source.files[_ENCODER_FILE] or read(f"sentence_{kind}_config.json")
     require(source.files[source.pooling_file], f"--model_name_or_path {model} lacks {source.pooling_file}")
     for name in set(names) - {_MODEL_FILE, source.pooling_file}:
         for key, value in source.files[name].items():

@@ -65,15 +65,15 @@ class Config(common.Flags):
     global_batch_size: Size = flag(128, "examples in a step, over all ranks")
     micro_batch_size: Size = flag(2, "examples in one pass of one rank")
     valid_batch_size: Size = flag(4, "examples in one pass of validation")
-    optimizer: Literal["adafactor", "adamw"] | None = flag(None, "by default adafactor, and adamw with fsdp")
-    lr: float = flag(None, "fixed rate after warm-up; by default 1e-3 for adafactor and 1e-4 for adamw")
-    weight_decay: float = flag(None, "decay of matrices; by default 0 for adafactor and 0.01 for adamw", "--l2")
+    optimizer: Literal["adafactor", "adamw", "adamw_rms"] | None = flag(None, "by default adafactor; adamw with fsdp")
+    lr: float = flag(None, "rate after warm-up; by default 1e-3 for adafactor, 1e-4 for adamw, 2e-2 for adamw_rms")
+    weight_decay: float = flag(None, "decay of matrices; by default 0.01 for adamw, and else 0", "--l2")
     beta1: Share = flag(0.9, "AdamW's first beta")
     beta2: Share = flag(0.95, "AdamW's second beta")
     max_grad_norm: float = flag(1.0, "clip the gradient to this norm; 0 does not clip", "--gradient_clip_val")
 
     max_epochs: Amount = flag(1.0, "length of the run, where --max_steps is not given")
-    monitor: Literal["avg_train_loss", "valid_loss", "valid_accuracy"] = flag(None, "what best/ and epochs go by")
+    monitor: Literal["avg_train_loss", "valid_loss", "valid_accuracy", "exact_match"] = flag(None, "what picks best/")
     mode: Literal["min", "max"] | None = flag(None, "which way --monitor improves; by default as its name suggests")
     patience: Count = flag(0, "stop when --monitor has not improved for this many epochs; 0 never does")
     save_top_k: int = flag(0, "keep the weights of this many best epochs; -1 keeps every epoch's")
@@ -81,6 +81,7 @@ class Config(common.Flags):
     show_training_ex: Count = flag(0, "print a source, its target and the prediction every this many steps")
     log_steps: int = flag(10, "steps between training rows", "--log_every_n_steps")
     paragraphs: bool = flag(False, "in a text file a paragraph is a document, not a line; for wrapped text")
+    min_lr: Amount | None = flag(None, "let the rate fall on a cosine to this; by default it stays constant")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -249,6 +250,7 @@ def main() -> None:
     # The loop.
     start = checkpoints.step
     log = common.Log(cfg, world, start, steps)
+    min_lr = cfg.lr if cfg.min_lr is None else cfg.min_lr
     if valid and (start == 0 or steps == 0):
         log.evaluation(start, evaluate(wrapped, valid, cfg, world))
     for step in range(start + 1, steps + 1):
@@ -263,9 +265,11 @@ def main() -> None:
         norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)
         grad_norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()  # FSDP gives a DTensor
         common.require_finite(step, grad_norm, scaler)
-        lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=cfg.lr)  # constant after warm-up
+        lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=min_lr)
         for group in optimizer.param_groups:
             group["lr"] = lr
+        if cfg.optimizer == "adamw_rms":
+            _scale_rates_by_rms(optimizer)
         optimizer.step()
 
         log.train(step, loss=loss.item(), grad_norm=grad_norm, lr=lr)
@@ -325,7 +329,8 @@ class _Columns(common.Columns):
 
     def by_name(self, row: dict[str, Any], named: set[str]) -> dict[str, str]:
         """Many corpora use `source` for where a text came from, so it is `target` that makes a row supervised."""
-        is_supervised = named & {"source", "target"} or (row.get("target") is not None and not named)
+        has_target = row.get("target") is not None and not (row["target"] == "" and row.get("text"))
+        is_supervised = named & {"source", "target"} or (has_target and not named)
         return {role: role for role in (("source", "target") if is_supervised else ("text",))}
 
 
@@ -371,6 +376,8 @@ def records(
             if row.keys() == {"text"}:
                 yield from from_text(common.text_field(where, row))
             else:
+                cure = "name both with --fields, or take the row as plain text with --fields text=COLUMN"
+                require(row.keys() >= {"source", "target"}, f"{where}: needs a source and a target; {cure}")
                 source, target = (common.text_field(where, row, name).strip() for name in ("source", "target"))
                 require(source and target, f"{where}: the source or the target is empty; fill it or remove the row")
                 yield source, target
@@ -493,6 +500,11 @@ class Corpus(common.Cache):
         return batches
 
 
+def _is_supervised(corpus: Corpus) -> np.ndarray:
+    """For each `_example`, whether it has a source."""
+    return corpus.values[corpus.offsets[:-1]] > 0
+
+
 def _load_splits(cfg: Config, tokenizer: Any) -> tuple[Any, Corpus | None]:
     def load(paths: list[str], flag_name: str) -> Corpus:
         corpus = Corpus(paths, flag_name, tokenizer, cfg)
@@ -508,6 +520,10 @@ def _load_splits(cfg: Config, tokenizer: Any) -> tuple[Any, Corpus | None]:
     common.use_sample(cfg, "prose", common.sample_prose())
     train = None if cfg.only_exports else load(cfg.train_data, "--train_data")
     valid = load(cfg.valid_data, "--valid_data") if cfg.valid_data else None
+    if valid:
+        valid.keep(cfg.max_valid_samples)
+        can_match = cfg.monitor != "exact_match" or _is_supervised(valid).any()
+        require(can_match, "--monitor exact_match needs supervised rows among the validation examples")
     return train, valid
 
 
@@ -554,32 +570,65 @@ def _try_longest(wrapped: Any, t5: Any, train: Corpus | None, cfg: Config, world
         if train:
             longest = train.pair(int(np.diff(train.offsets).argmax()), ())
             wrapped(train.batches([longest], 1, world)[0])
+    if isinstance(wrapped, FSDPModule):
+        wrapped.reshard()  # with no backward pass, its parameters would stay the gathered copies
 
 
 def _build_optimizer(parameters: list[Tensor], cfg: Config) -> torch.optim.Optimizer:
     groups = common.decay_groups(parameters, cfg.weight_decay)
     if cfg.optimizer == "adafactor":  # not torch's, whose steps scale with the size of the parameter
         return Adafactor(groups, cfg.lr, scale_parameter=False, relative_step=False)
+    if cfg.optimizer == "adamw_rms":  # each tensor has a rate of its own
+        groups = [group | {"params": [parameter]} for group in groups for parameter in group["params"]]
     return torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
+
+
+@torch.no_grad()
+def _scale_rates_by_rms(optimizer: torch.optim.Optimizer) -> None:
+    """nanoT5's finding: T5's tensors differ so in size that Adam suits it only with steps in proportion to each."""
+    tensors = [group["params"][0] for group in optimizer.param_groups]
+    is_sharded = isinstance(tensors[0], DTensor)
+    squares = torch.stack([(tensor.to_local() if is_sharded else tensor).norm().square() for tensor in tensors])
+    if is_sharded:
+        dist.all_reduce(squares)
+    for group, tensor, total in zip(optimizer.param_groups, tensors, squares.tolist(), strict=True):
+        group["lr"] *= max(1e-3, math.sqrt(total / tensor.numel()))
 
 
 # ---------------------------------------------------------------- Evaluation and export
 
 
+def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, cfg: Config, world: World) -> dict[str, float]:
+    """Over the `chosen` examples: the loss, the right tokens and all tokens, and the rows that are wholly right."""
+    totals = torch.zeros(4, dtype=torch.float64, device=world.device)
+    for indices in common.batched(np.flatnonzero(chosen).tolist(), 16 * cfg.valid_batch_size * world.size):
+        for batch in valid.batches([valid.pair(index, ()) for index in indices], cfg.valid_batch_size, world):
+            losses, likeliest = (scores.view_as(batch.target) for scores in wrapped(batch))
+            hits, lengths = ((likeliest == batch.target) * batch.weights).sum(dim=1), batch.weights.sum(dim=1)
+            # If each token is the likeliest after the true ones before it, greedy decoding writes just this target.
+            matches = (hits == lengths) & (lengths > 0)
+            totals += torch.stack([(losses * batch.weights).sum(), hits.sum(), lengths.sum(), matches.sum()])
+    dist.all_reduce(totals)
+    return dict(zip(("loss", "hits", "tokens", "matches"), totals.tolist(), strict=True))
+
+
 @torch.no_grad()
 def evaluate(wrapped: nn.Module, valid: Corpus, cfg: Config, world: World) -> dict[str, float]:
     """The masks depend on the example alone, so that all evaluations of all runs compare."""
-    totals = torch.zeros(3, dtype=torch.float64, device=world.device)
+    is_supervised = _is_supervised(valid)
     wrapped.eval()
-    for indices in common.batched(range(len(valid)), 16 * cfg.valid_batch_size * world.size):
-        for batch in valid.batches([valid.pair(index, ()) for index in indices], cfg.valid_batch_size, world):
-            losses, likeliest = wrapped(batch)
-            rows = torch.stack([losses, likeliest == batch.target.flatten(), torch.ones_like(losses)])
-            totals += (rows * batch.weights.flatten()).sum(dim=1)
+    spans, rows = (_sums(wrapped, valid, chosen, cfg, world) for chosen in (~is_supervised, is_supervised))
     wrapped.train()
-    dist.all_reduce(totals)
-    loss, hits, count = totals.tolist()
-    return {"valid_loss": loss / count, "valid_accuracy": hits / count}
+    tokens = spans["tokens"] + rows["tokens"]
+    scores = {
+        "valid_loss": (spans["loss"] + rows["loss"]) / tokens,
+        "valid_accuracy": (spans["hits"] + rows["hits"]) / tokens,
+    }
+    if spans["tokens"] and rows["tokens"]:
+        scores |= {"span_loss": spans["loss"] / spans["tokens"], "supervised_loss": rows["loss"] / rows["tokens"]}
+    if rows["tokens"]:
+        scores["exact_match"] = rows["matches"] / int(is_supervised.sum())
+    return scores
 
 
 @torch.no_grad()
@@ -677,7 +726,7 @@ _HELP_GROUPS = {
     "The objective": ("training_objective", "corruption_rate", "mean_span_length", "max_extra_id"),
     "Lengths": ("source_max_token_len", "target_max_token_len"),
     "The corpus": ("data_dir", "paragraphs", "question_marker", "answer_marker", "max_unk_share", "num_workers"),
-    "The optimiser": ("optimizer", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm"),
+    "The optimiser": ("optimizer", "min_lr", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm"),
     "Epochs": ("monitor", "mode", "patience", "save_top_k", "check_val_every_n_epoch"),
 }
 
@@ -701,13 +750,13 @@ def _settle_flags(cfg: Config) -> None:
     cfg.optimizer = cfg.optimizer or ("adafactor" if cfg.strategy == "ddp" else "adamw")
     sharded_adafactor = cfg.strategy != "ddp" and cfg.optimizer == "adafactor"
     require(not sharded_adafactor, "--optimizer adafactor needs whole matrices; use adamw, or --strategy ddp")
-    lr, decay = (1e-3, 0.0) if cfg.optimizer == "adafactor" else (1e-4, 0.01)
+    lr, decay = {"adafactor": (1e-3, 0.0), "adamw": (1e-4, 0.01), "adamw_rms": (2e-2, 0.0)}[cfg.optimizer]
     cfg.lr = lr if cfg.lr is None else cfg.lr
     cfg.weight_decay = decay if cfg.weight_decay is None else cfg.weight_decay
 
     validates = cfg.valid_data or not cfg.train_data  # the built-in sample has a validation split
     cfg.monitor = cfg.monitor or ("valid_loss" if validates else "avg_train_loss")
-    cfg.mode = cfg.mode or ("max" if cfg.monitor == "valid_accuracy" else "min")
+    cfg.mode = cfg.mode or ("min" if cfg.monitor.endswith("loss") else "max")
     require(validates or cfg.monitor == "avg_train_loss", f"--monitor {cfg.monitor} needs --valid_data")
     if cfg.monitor != "avg_train_loss" and (cfg.patience or cfg.save_top_k > 0):
         cfg.check_val_every_n_epoch = cfg.check_val_every_n_epoch or 1
@@ -761,7 +810,7 @@ def _open_run(cfg: Config, world: World, train: Any, valid: Corpus | None) -> tu
     idle = {
         "max_epochs": cfg.max_steps is not None,
         ("valid_batch_size", "check_val_every_n_epoch"): not valid,
-        ("beta1", "beta2"): cfg.optimizer != "adamw",
+        ("beta1", "beta2"): cfg.optimizer == "adafactor",
         ("corruption_rate", "mean_span_length", "max_extra_id"): cfg.training_objective == "prefix_lm",
     }
     common.announce(cfg, world, steps, len(train or ()), "examples", idle)

@@ -1,7 +1,8 @@
-"""Two small experiments with gpt2_pretrain.py, one run a core.
+"""Three small experiments with gpt2_pretrain.py and t5_span.py, one run a core.
 
-    python bench/study.py muon books/ --output_dir out/muon    # each optimiser at several rates
-    python bench/study.py arms books/ --output_dir out/arms    # three arms, three seeds, until they overfit
+    python bench/study.py muon books/ --output_dir out/muon    # GPT-2: each optimiser at several rates
+    python bench/study.py arms books/ --output_dir out/arms    # GPT-2: the kinds of dropout, three seeds each
+    python bench/study.py t5 books/ --output_dir out/t5        # T5 from scratch: each optimiser at several rates
 
 The first 5% of every book is held out. A byte-pair vocabulary of 1,024 is trained on the rest, since GPT-2's own
 would be nearly all of so small a model. Finished runs are not repeated.
@@ -17,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import GPT2Config, GPT2Tokenizer
+from transformers import GPT2Config, GPT2Tokenizer, T5Config
 
-SCRIPT = Path(__file__).resolve().parents[1] / "gpt2_pretrain.py"
+ROOT = Path(__file__).resolve().parents[1]
 Rows = list[dict[str, Any]]
 
 
@@ -36,15 +37,15 @@ def prepare(books: Path, folder: Path, layers: int, train_characters: int | None
         (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in part))
 
 
-def train_all(folder: Path, runs: dict[str, str]) -> dict[str, Rows]:
+def train_all(folder: Path, runs: dict[str, str], script: str = "gpt2_pretrain.py") -> dict[str, Rows]:
     def train(name: str) -> Rows:
         paths = {"model_name_or_path": "model", "train_data": "train.jsonl", "valid_data": "valid.jsonl"}
         flags = [f"--{flag}={folder / path}" for flag, path in (paths | {"output_dir": name}).items()]
-        command = [sys.executable, str(SCRIPT), *flags, "--resume", "--micro_batch_size=16", *runs[name].split()]
+        command = [sys.executable, str(ROOT / script), *flags, "--resume", "--micro_batch_size=16", *runs[name].split()]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"OMP_NUM_THREADS": "1"})
         return [json.loads(line) for line in (folder / name / "metrics.jsonl").read_text().splitlines()]
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return dict(zip(runs, pool.map(train, runs), strict=True))
 
 
@@ -66,37 +67,62 @@ def muon(books: Path, folder: Path) -> None:
         print(f"| {name.replace('-', ', ')} | {rows[-1]['step']} | {rows[-1]['valid_loss']:.3f} | {seconds:.0f} |")
 
 
+def t5(books: Path, folder: Path) -> None:
+    prepare(books, folder, layers=2, train_characters=200_000)
+    tokenizer = GPT2Tokenizer.from_pretrained(folder / "model", pad_token="<pad>", unk_token="<unk>")
+    tokenizer.add_tokens([f"<extra_id_{index}>" for index in range(10)], special_tokens=True)
+    tokenizer.save_pretrained(folder / "model")
+    shape = {"num_layers": 2, "d_model": 96, "d_kv": 24, "num_heads": 4, "d_ff": 256, "feed_forward_proj": "gated-gelu"}
+    ids = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    T5Config(tie_word_embeddings=False, dropout_rate=0.0, **shape, **ids).save_pretrained(folder / "model")
+    shared = "--from_scratch --source_max_token_len 64 --global_batch_size 16 --max_steps 400 --min_lr 1e-5"
+    plans = {"adafactor": (3e-3, 1e-2, 3e-2), "adamw_rms": (2e-2, 5e-2, 1e-1)}
+    runs = {f"{name}-{lr}": f"{shared} --optimizer {name} --lr {lr}" for name in plans for lr in plans[name]}
+    print("| Optimiser and rate | Final `valid_loss` |\n|---|---:|")
+    for name, rows in train_all(folder, runs, "t5_span.py").items():
+        print(f"| {name.replace('-', ', ')} | {column(rows, 'valid_loss')[-1]:.3f} |")
+
+
+ARMS = {
+    "none": "--dropout_mode none",
+    **{f"random {rate}": f"--dropout {rate}" for rate in (0.1, 0.2, 0.3)},
+    "agd 0.1": "--dropout_mode agd --dropout 0.1",
+    "bold agd 0.1": "--dropout_mode agd --dropout 0.1 --gen_lr 3e-3 --gen_entropy 0.01",
+}
+
+
 def arms(books: Path, folder: Path) -> None:
     import matplotlib.pyplot as plt
 
-    prepare(books, folder, layers=2, train_characters=6000)
-    modes, seeds = ("agd", "random", "none"), (1, 2, 3)
-    shared = "--max_epochs 50 --global_batch_size 16 --lr 4e-3 --eval_steps 50"
-    results = train_all(folder, {f"{m}-{s}": f"{shared} --dropout_mode {m} --seed {s}" for m in modes for s in seeds})
-    figure, panels = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
-    print("| Arm | Best `valid_loss` | Final `valid_loss` | Final `loss` | `drop_rate` |\n|---|---:|---:|---:|---:|")
-    for number, mode in enumerate(modes):
-        runs = [results[f"{mode}-{seed}"] for seed in seeds]
-        scores = np.array([[min(v := column(r, "valid_loss")), v[-1], column(r, "loss")[-1]] for r in runs])
-        cells = [f"{mean:.3f} ± {std:.3f}" for mean, std in zip(scores.mean(0), scores.std(0, ddof=1), strict=True)]
-        rates = [rate for rows in runs for rate in column(rows, "drop_rate")]
-        print(f"| {mode} | {' | '.join(cells)} | {f'{min(rates):.4f} to {max(rates):.4f}' if rates else ''} |")
-        for panel, name in zip(panels, ("loss", "valid_loss"), strict=True):
-            for rows in runs:
-                points = [(row["step"], row[name]) for row in rows if name in row and row["step"]]
-                panel.plot(*zip(*points, strict=True), f"C{number}", lw=1, label=mode if rows is runs[0] else None)
+    prepare(books, folder, layers=2, train_characters=4000)
+    shared = "--max_epochs 50 --global_batch_size 8 --lr 1.5e-3 --eval_steps 50 --max_valid_samples 48"
+    seeds = (1, 2, 3)
+    results = train_all(folder, {f"{arm}-{s}": f"{shared} {ARMS[arm]} --seed {s}" for s in seeds for arm in ARMS})
+    figure, panels = plt.subplots(1, 3, figsize=(11, 3.4), layout="constrained")
+    print("| Arm | Best `valid_loss` | Final `valid_loss` | Final `adversary_edge` |\n|---|---:|---:|---:|")
+    for number, arm in enumerate(ARMS):
+        runs = [results[f"{arm}-{seed}"] for seed in seeds]
+        scores = [[min(column(rows, "valid_loss")) for rows in runs], [rows[-1]["valid_loss"] for rows in runs]]
+        scores.append([edge for rows in runs for edge in column(rows[-1:], "adversary_edge")])
+        cells = [f"{np.mean(values):.3f} ± {np.std(values, ddof=1):.3f}" if values else "" for values in scores]
+        print(f"| {arm} | {' | '.join(cells)} |")
+        for panel, name in zip(panels, ("loss", "valid_loss", "adversary_edge"), strict=True):
+            steps = [row["step"] for row in runs[0] if name in row and row["step"]]
+            if steps:
+                means = np.mean([column(rows, name)[-len(steps) :] for rows in runs], axis=0)
+                panel.plot(steps, means, f"C{number}", lw=1.2, label=arm)
             panel.set(xlabel="step", ylabel=name)
     panels[0].legend()
-    figure.savefig(folder / "arms.png", dpi=100)
+    figure.savefig(folder / "arms.png", dpi=90)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("experiment", choices=("muon", "arms"))
+    parser.add_argument("experiment", choices=("muon", "arms", "t5"))
     parser.add_argument("books", type=Path, help="a folder of .txt files")
     parser.add_argument("--output_dir", type=Path, required=True)
     options = parser.parse_args()
-    {"muon": muon, "arms": arms}[options.experiment](options.books, options.output_dir)
+    {"muon": muon, "arms": arms, "t5": t5}[options.experiment](options.books, options.output_dir)
 
 
 if __name__ == "__main__":

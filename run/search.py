@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
@@ -91,8 +90,7 @@ class Encoder:
 
     def blocks(self, texts: Iterable[str], kind: str, total: int) -> Iterator[tuple[int, Tensor]]:
         """This rank's blocks: where each starts, and its vectors."""
-        pause = 0.1 if sys.stderr.isatty() else 30
-        with tqdm(total=total, desc=f"{kind} vectors", disable=self.world.rank > 0, mininterval=pause) as bar:
+        with common.progress(f"{kind} vectors", " texts", total, disable=self.world.rank > 0) as bar:
             for number, block in enumerate(common.batched(texts, BLOCK)):
                 if number % self.world.size == self.world.rank:
                     yield number * BLOCK, self.embed(block, kind)

@@ -67,12 +67,13 @@ def test_a_file_that_is_something_else_is_refused_as_that(digest, tmp_path, refu
         ("extra.txt latest.txt wiki.test.txt wiki.train.txt", [0, 1, 3], [2]),
         ("a.txt test_driven_development.txt", [0, 1], [0, 1]),  # with no training split, a name is only a name
         ("a.csv b.txt c.jsonl.bz2", [1], [1]),  # newer kinds do not change what a folder meant
+        ("LICENSE.txt dataset_infos.json devset.csv trainset.csv", [3], [2]),
     ],
 )
 def test_the_splits_of_a_folder(names, train, valid, tmp_path, capsys):
     files = [put(tmp_path / name, "a") for name in names.split()]
     assert common.data_files([tmp_path], "--train_data") == [files[number] for number in train]
-    out = capsys.readouterr().out
+    out = capsys.readouterr().out.partition("seems to be for evaluation")[0]
     assert all((file.name in out) != (number in train) for number, file in enumerate(files))
     assert common.data_files([tmp_path], "--valid_data") == [files[number] for number in valid]
 
@@ -160,7 +161,7 @@ def test_fields_name_columns_and_fill_templates(name, assets, tmp_path):
         (["query={title} {title.__class__}", "positive=body"], "title.__class__"),
         (["query=title", "positive={body} {tags}"], "'tags' that holds text"),
         (["query=title", "positive=body", "negative=hrad"], "negative=hrad: no row"),
-        ([], "['title', 'body', 'tags']; name one with --fields"),
+        ([], "['title', 'body', 'tags']; name one of those with --fields"),
     ],
 )
 def test_bad_fields_are_refused(fields, cause, assets, tmp_path, refusal):
@@ -183,7 +184,20 @@ def test_the_report_says_how_the_data_was_read_also_from_a_cache_and_on_a_resume
     assert cut.get(job.name, "") in report[0]
 
 
+def test_what_is_trained_on_though_it_looks_wrong_is_said(assets, tmp_path, capsys):
+    common.data_files(
+        [put(tmp_path / name, "a") for name in ("a.txt", "test.txt")], "--train_data", valid_data=[tmp_path / "a.txt"]
+    )
+    rows = [{"q": "cat", "positive": "dog", "label": label} for label in (0, 1)]
+    pairs(assets, tiny.write_rows(tmp_path / "a.jsonl", rows), "query=q")
+    data, _ = corpus(assets / "t5", tiny.write_rows(tmp_path / "b.jsonl", [{"text": "cat"}, *[{"text": " "}] * 9]))
+    data.report("--train_data", "")
+    out = capsys.readouterr().out
+    assert "evaluation: ['a.txt', 'test.txt']" in out and "label, though it is 0" in out and "9 empty rows" in out
+
+
 def test_tables_for_t5(assets, tmp_path, refusal):
+    assert "--fields" in refusal(corpus, assets / "t5", put(tmp_path / "e.csv", "id,review.body (free)\n1,a cat\n"))
     data, tokenizer = corpus(assets / "t5", put(tmp_path / "a.csv", "Source,Target\nthe cat,dog\n"))
     assert [tokenizer.decode(ids) for ids in data.pair(0, ())] == ["the cat</s>", "dog</s>"]
     assert "--fields" in refusal(corpus, assets / "t5", put(tmp_path / "b.csv", "question,answer\nthe cat,dog\n"))

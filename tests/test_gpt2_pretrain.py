@@ -139,7 +139,7 @@ def test_the_arms_share_weights_and_batches_and_export_a_plain_gpt2(assets, tmp_
         assert not report["missing_keys"] and not report["unexpected_keys"]
     plain = gradient(tmp_path / "none")
     for mode in ("random", "agd"):
-        assert metrics(tmp_path / mode, "valid_loss")[0] == metrics(tmp_path / "none", "valid_loss")[0]
+        assert metrics(tmp_path / mode, "valid_loss")[0].items() >= metrics(tmp_path / "none", "valid_loss")[0].items()
         torch.testing.assert_close(gradient(tmp_path / mode)[: len(plain)], plain)
 
 

@@ -88,7 +88,7 @@ def test_a_resume_need_not_repeat_the_settings_and_an_export_needs_no_data(job, 
     job.run(tmp_path / "run", "--max_steps 2 --seed 5 --train_data", data)
     settings = checkpoint(tmp_path / "run")["settings"]
     job.flags = ["--resume", "--cache_dir", job.model.parent / "cache"]
-    job.run(tmp_path / "run", "--max_steps 3 --train_data", data)
+    assert "lr 0.003" in job.run(tmp_path / "run", "--max_steps 3 --train_data", data).out.split("their defaults")[1]
     assert checkpoint(tmp_path / "run")["settings"] == settings and settings["seed"] == 5
     trained = (tmp_path / "run/final/model.safetensors").read_bytes()
     shutil.rmtree(tmp_path / "run/final")

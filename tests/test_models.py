@@ -316,3 +316,16 @@ def test_an_override_that_would_have_no_effect_is_refused(name, overrides, asset
     common.update_json(shutil.copytree(job.model, tmp_path / "model") / "config.json", {"n_ctx": 1024})
     running = job.start(tmp_path / "run", f"--config_overrides {overrides} --model_name_or_path", tmp_path / "model")
     running.refuses("--config_overrides", overrides.partition("=")[0])
+
+
+def test_an_unmerged_adapter_is_refused(job, tmp_path):
+    (shutil.copytree(job.model, tmp_path / "model") / "adapter_config.json").write_text("{}")
+    job.start(tmp_path / "run", "--from_scratch false --model_name_or_path", tmp_path / "model").refuses("adapter")
+
+
+def test_the_oldest_layouts_length_and_a_default_prompt(assets, tmp_path):
+    options = {"prompts": {"cls": "blue "}, "default_prompt_name": "cls"}
+    source = sentence_model(assets / "bert", tmp_path, old=True, length=8, **options)
+    (source / "sentence_bert_config.json").rename(source / "sentence_roberta_config.json")
+    grad_cache.adopt_model(cfg := grad_cache.Config(str(source)))
+    assert (cfg.d_len, cfg.query_prefix, cfg.document_prefix) == (8, "blue ", "blue ")
