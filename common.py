@@ -107,6 +107,7 @@ class Flags:
 
     def __post_init__(self) -> None:
         _check_flags(self)
+        self.begun_in = _saved_settings(self)[0] if self.resume else None
 
     @property
     def only_exports(self) -> bool:
@@ -343,12 +344,19 @@ def row_blocks(*matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 # ---------------------------------------------------------------- Messages and the command line
 
-_advice: list[str] = []  # added to any refusal while a run of an older format is being checked
+_advice: list[str] = []  # added to any refusal while the data of a format 1 run is being read
+_OLD_RUN_ADVICE = (
+    "(This run began under an earlier release. If its files are unchanged, that release misread them: it trained on "
+    "validation and test files in a folder, read tables and JSON as plain text and wide ids as 16-bit, took wrong "
+    "pairs, ids and lists in cells for passages, and lost hard_negatives and byte fallback. To go on, export the "
+    "checkpoint with --resume --max_steps 0 and no --valid_data, and begin a new run from its final/.)"
+)
 
 
 def _printable(message: str) -> str:
     """Users' names and texts stand in messages, and their control characters must not reach the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+    controls = "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(controls, lambda found: ascii(found[0])[1:-1], message)
 
 
 def say(message: str) -> None:
@@ -448,7 +456,8 @@ def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | 
     cfg = config(**given)
     if cfg.resume:
         begun_in, settings = _saved_settings(cfg)
-        cfg = config(**{name: value for name, value in settings.items() if hasattr(cfg, name)} | given)
+        names = {entry.name for entry in fields(config) if entry.init}
+        cfg = config(**{name: value for name, value in settings.items() if name in names} | given)
         cfg.begun_in = begun_in
     cfg.given = tuple(given)
     transformers.logging.set_verbosity_error()
@@ -513,11 +522,11 @@ def data_files(
 ) -> list[Path]:
     """Expand folders into their files of known suffix, and say what is left. A `save_to_disk` folder is one file."""
     files, held_out = [], set[Path]()
-    for path in (Path(name).expanduser() for name in valid_data if flag_name == "--train_data"):
-        is_plain_folder = path.is_dir() and not any(path.glob("state.json")) and not any(path.glob("dataset_dict.json"))
-        held_out.update(
-            map(Path.resolve, _folder_files(path, "--valid_data", suffixes, newer) if is_plain_folder else [path])
-        )
+    for path in (Path(name).expanduser().resolve() for name in valid_data):
+        is_folder = path.is_dir() and not (path / "state.json").exists() and not (path / "dataset_dict.json").exists()
+        inside = _folder_files(path, "--valid_data", suffixes, newer) if is_folder else [path]
+        held_out.update(file.resolve() for file in inside)
+    held_out = held_out if flag_name == "--train_data" else set()
     for path in (Path(name).expanduser() for name in paths):
         require(path.exists(), f"{flag_name}: {path} does not exist")
         if (path / "dataset_dict.json").exists():
@@ -627,7 +636,8 @@ def table_cells(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
     first = next(line for _, line in lines() if line.strip())
     marks = set(re.sub('"[^"]*"', "", first)) & set(",;\t") if suffix(path) == ".csv" else {"\t"}
     require(len(marks) <= 1, f"{path}:1: the separator is unclear; begin the file with a header that names its columns")
-    (delimiter,), tabs = marks or ",", first.count("\t")
+    (delimiter,) = marks or {","}
+    tabs = first.count("\t")
     if delimiter == "\t" and tabs and all(line.count("\t") == tabs for _, line in lines() if line.strip()):
         # A row a line. Such files are often written with no quoting, so a stray quotation mark is text.
         quoted = re.compile('"[^"]*(""[^"]*)*"')
@@ -650,15 +660,15 @@ def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
     header: list[str] = []
     for where, cells in table_cells(path, encoding):
         names = [cell.strip().lower() for cell in cells]
-        if any(names) and not header:
+        if not any(names):
+            continue
+        if not header or sorted(names) == sorted(header):  # files that were joined have it more than once
             header = names
             require(len(set(names) - {""}) == len(names) - names.count(""), f"{where}: two columns have the same name")
-        elif any(names) and sorted(names) != sorted(header):  # files that were joined have it more than once
+        else:
             cure = "the header must be the first line, and a text that holds the separator needs quotation marks"
             require(not any(names[len(header) :]), f"{where}: over {len(header)} fields; {cure}")
             yield where, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
-        elif any(names):
-            header = names
 
 
 def read_rows(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -676,6 +686,7 @@ class Columns:
     """Gives the columns of rows their `roles`, by --fields or else by name, and keeps in `found` what it did."""
 
     _BRACED = re.compile(r"\{([^{}]*)\}")
+    _SHORT_NAMES = re.compile(r'([\w :"().#/%-]{0,40}[,;|\t])*[\w :"().#/%-]{0,40}(?<!\.)\n')
 
     def __init__(self, entries: Sequence[str] = (), roles: Sequence[str] = ("text",)) -> None:
         self.roles = roles
@@ -698,15 +709,24 @@ class Columns:
         if suffix(path) not in _TABLES:
             return holds_rows(path, encoding)
         top = _beginning(path, encoding).lower()
-        short_names = re.match(r'([\w :"().#/%-]{0,40}[,;|\t])*[\w :"().#/%-]{0,40}(?<!\.)\n', top)
-        return bool(self.named or short_names or set(self.roles) & {c.strip(' "') for c in re.split("[,;\t\n]", top)})
+        names_a_role = any(cell.strip(' "') in self.roles for cell in re.split("[,;\t\n]", top))
+        return bool(self.named or names_a_role or self._SHORT_NAMES.match(top))
+
+    def require_found(self) -> None:
+        for role, value, _ in self.named:
+            require(value in self.found, f"--fields {role}={value}: no row of the data has that column; check its name")
 
     def assign(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
         """The part of `row` that has a role. An entry of --fields holds for the rows that have a column of it."""
         chosen, used = dict[str, Any](), set[str]()
-        for role, value, needs in (entry for entry in self.named if not row.keys().isdisjoint(entry[2])):
+        for role, value, needs in self.named:
+            if row.keys().isdisjoint(needs):
+                continue
             key = f"{role}_{len(chosen)}" if role in chosen else role
-            chosen[key] = self._BRACED.sub(lambda m: _cell(where, row, m[1]), value) if "{" in value else row[needs[0]]
+            if self._BRACED.search(value):
+                chosen[key] = self._BRACED.sub(lambda name: _cell(where, row, name[1]), value)
+            else:
+                chosen[key] = row[needs[0]]
             self.found[value] = role
             used.update(needs)
         named = set(chosen)
@@ -860,8 +880,10 @@ class Cache:
         with cache_entry(cfg, (stamps, cfg.encoding, cfg.fields, key)) as folder:
             if not folder.exists():
                 say(f"preparing {files[0]}" + (f" and {len(files) - 1} more" if files[1:] else ""))
+                _advice[:] = [_OLD_RUN_ADVICE] if cfg.begun_in == 1 else []
                 with whole_folder(folder) as scratch:
                     self.write(scratch, (np.asarray(array, dtype) for array in arrays), counts)
+                    _advice.clear()
                     (scratch / "columns.json").write_text(json.dumps([self.columns.found, self.columns.empty]))
         with or_fail((OSError, ValueError, KeyError), f"the cache {folder} is damaged", "delete it"):
             about = json.loads((folder / "about.json").read_text())
@@ -902,8 +924,9 @@ class Cache:
     def report(self, flag_name: str, facts: str, example: str = "") -> None:
         """Say how the data was understood."""
         found, names = self.columns.found, ", ".join(str(file) for file in self.files[:3])
-        for role, value, _ in self.columns.named if flag_name == "--train_data" else ():
-            require(value in found, f"--fields {role}={value}: no row of the data has that column; check its name")
+        is_sample = re.fullmatch("[0-9a-f]{24}", self.files[0].parent.name)  # it lies in the cache
+        if flag_name == "--train_data" and not is_sample:
+            self.columns.require_found()
         say(f"{flag_name}: {names}" + (f" and {len(self.files) - 3:,} more" if self.files[3:] else "") + f": {facts}")
         roles = {role: [name for name in found if found[name] == role] for role in (*self.columns.roles, "ignored")}
         listed = "; ".join(f"{role} {names}" for role, names in roles.items() if names) or "none, so read as it stands"
@@ -1084,7 +1107,8 @@ def load_model(cfg: Flags, auto_class: Any, config: Any, dtype: torch.dtype = to
 @contextmanager
 def trial(cfg: Flags, model: Any) -> Iterator[None]:
     """Around one pass at the longest length: refuse now a model that cannot run, or that ignores an override."""
-    for name, value in _overrides(cfg).items() if cfg.begun_in != 1 else ():
+    overrides = {} if cfg.begun_in == 1 else _overrides(cfg)  # an old run goes on as it was
+    for name, value in overrides.items():
         actual = getattr(model.config, name)
         if name == "tie_word_embeddings" and (head := model.get_output_embeddings()):
             actual = head.weight is model.get_input_embeddings().weight
@@ -1129,7 +1153,8 @@ def pick_attention(cfg: Flags, config: Any, world: World, length: int | None) ->
     code = vars(sys.modules[model_class.__module__])
     # On short rows a CPU's fused bf16 kernel takes two or three times as long as eager attention. But that rounds its
     # scores to bf16, and a trained GPT-2's pass 128, where they would go in steps of 1.
-    eager_suits = length is None or (cfg.from_scratch and length <= 600)
+    needs_precision = config.model_type == "gpt2" and (not cfg.from_scratch or config.reorder_and_upcast_attn)
+    eager_suits = not needs_precision and (length or 0) <= 600
     eager = world.device.type == "cpu" and world.dtype == torch.bfloat16 and eager_suits
     if not {"ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"} <= code.keys() or not model_class._supports_sdpa:
         config._attn_implementation = "eager" if eager else None  # such a model knows only the stock names
@@ -1234,18 +1259,9 @@ def _saved_settings(cfg: Flags) -> tuple[int | None, dict[str, Any]]:
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             if state["format"] > 1:
                 return state["begun_in"], state["settings"]
-            if cfg.max_steps != 0:
-                _advice[:] = [_OLD_RUN_ADVICE]
-            return 1, {name: value for name, value in state["fixed"].items() if name not in ("train_data", "font_file")}
+            is_digest = re.compile("[0-9a-f]{16}").fullmatch  # format 1 kept those among the flags
+            return 1, {name: value for name, value in state["fixed"].items() if not is_digest(str(value))}
     return None, {}
-
-
-_OLD_RUN_ADVICE = (
-    "(This run began under an earlier release. If its files are unchanged, that release misread them: it trained on "
-    "validation and test files in a folder, read tables, JSON and wide token ids as plain text or ids, took labels, "
-    "ids and lists in cells for passages, and lost hard_negatives and byte fallback. To go on, export the checkpoint "
-    "with --resume --max_steps 0 and no --valid_data, and begin a new run from its final/.)"
-)
 
 
 def _model_identity(name: str, from_scratch: bool) -> str:
@@ -1278,7 +1294,6 @@ class Checkpoints:
         self.settings = {name: getattr(cfg, name) for name in (*names, "encoding", "fields", *recalled)}
         self.fixed = {name: getattr(cfg, name) for name in names} | digests
         self.step: int = self.claim()
-        _advice.clear()
         self.progress: dict[str, Any] = self.read()["progress"] if self.step else {}
         self.new_judge = self.progress.get("judge", judge) != judge
         self.progress["judge"] = judge
@@ -1330,10 +1345,12 @@ class Checkpoints:
         if state["format"] == 1:  # it knew models by their paths
             now = now | models | {"model_name_or_path": os.path.normpath(self.cfg.model_name_or_path)}
         for name, was in state["fixed"].items():
-            if self.cfg.max_steps != 0 or name not in ("train_data", "global_batch_size"):  # an export uses neither
-                change = ", or a flag that shapes it" if name == "train_data" else f" ({was!r}, now {now.get(name)!r})"
-                problem = f"--resume: --{name} has changed{change}"
-                require(was == now.get(name), f"{problem}; undo that or start anew")
+            if was == now.get(name) or (self.cfg.max_steps == 0 and name in ("train_data", "global_batch_size")):
+                continue  # an export uses neither of those two
+            if name == "train_data":
+                advice = f" {_OLD_RUN_ADVICE}" if state["format"] == 1 else ""
+                fail(f"--resume: --train_data, or a flag that shapes it, has changed; undo that or start anew{advice}")
+            fail(f"--resume: --{name} has changed ({was!r}, now {now.get(name)!r}); undo that or start anew")
 
     def read(self) -> dict[str, Any]:
         path = self.path(self.step) / "state.pt"
@@ -1428,6 +1445,7 @@ def announce(cfg: Flags, world: World, steps: int, examples: int, unit: str, idl
 def _replace(path: Path, text: str) -> None:
     scratch = path.with_name(f".{path.name}")
     scratch.write_text(text)
+    sync(scratch)
     scratch.replace(path)
 
 
@@ -1480,8 +1498,9 @@ class Log:
             if self.cfg.resume:
                 earlier = json.loads(path.read_bytes())
                 run_id, was = earlier["id"], earlier["flags"]
-                left_out = (name for name in was["given"] if name not in self.cfg.given and 0 < start < self.steps)
-                if changed := {name: was[name] for name in left_out if was[name] != vars(self.cfg)[name]}:
+                left_out = [name for name in was["given"] if name not in self.cfg.given]
+                changed = {name: was[name] for name in left_out if was[name] != vars(self.cfg)[name]}
+                if changed and 0 < start < self.steps:
                     say(f"notice: not given again, so back at their defaults: {describe(changed)}")
         versions = {module.__name__: module.__version__ for module in (torch, transformers, np)}
         run = {"format": FORMAT, "id": run_id, "flags": vars(self.cfg), "versions": versions}
@@ -1490,12 +1509,13 @@ class Log:
                 _replace(path, json.dumps(run, indent=2) + "\n")
             file.seek(0)
             kept = []
-            for line in file if start else ():
+            for line in file:
                 with suppress(ValueError, KeyError, TypeError):  # a blank line, or one that a kill cut short
                     row = json.loads(line)
-                    if row["step"] <= start:
+                    if start and row["step"] <= start:
                         kept.append(json.dumps(row) + "\n")
-                        self.scores |= {} if "loss" in row else row
+                        if "loss" not in row:
+                            self.scores |= row
             _replace(self.folder / "metrics.jsonl", "".join(kept))
         wanted = "wandb" in self.cfg.report_to or (os.getenv("WANDB_PROJECT") and importlib.util.find_spec("wandb"))
         if wanted and os.getenv("WANDB_DISABLED", "").lower() not in ("true", "1", "yes", "on"):

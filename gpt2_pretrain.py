@@ -14,6 +14,7 @@ Jang, Gu and Poole, 2017: https://arxiv.org/abs/1611.01144
 Shapes: B windows, T tokens, D model width. A site is a place in the model where features are dropped.
 """
 
+import functools
 import hashlib
 import math
 from collections import Counter
@@ -410,11 +411,19 @@ def corpus_tokens(
                 yield [*ids, end] if ends else ids
 
 
-class _Stream:
-    """A corpus's ids end to end, to be sliced. Token files stay where they lie, and none is held open.
+class _Place(NamedTuple):
+    """Where a file's ids lie in it."""
 
-    Text is tokenised into one cache. A second holds what a pass over everything has found: for each file its number
-    of ids, the byte at which they start and their size, and at last the digest of the whole stream.
+    length: int
+    offset: int  # in bytes
+    item_size: int
+
+
+class _Stream:
+    """A corpus's ids end to end. Token files stay where they lie, and none is held open.
+
+    Text is tokenised into one cache. A second, the index, remembers what a pass over everything has found: the `_Place`
+    of each file, and after those the digest of the whole stream.
     """
 
     def __init__(self, files: list[Path], tokenizer: Any, vocabulary: int, cfg: Config) -> None:
@@ -436,7 +445,8 @@ class _Stream:
             self.unknown = cache.counts["unknown"]
             self.cached = dict(zip(texts, np.split(cache.values, ends[:-1]), strict=True))
         self.index = common.Cache(cfg, files, ("index", key), np.int64, self._survey(vocabulary), None, columns)
-        self.starts = np.cumsum([0, *(self.index[number][0] for number in range(len(files)))])
+        self.places = [_Place(*self.index[number].tolist()) for number in range(len(files))]
+        self.starts = np.cumsum([0, *(place.length for place in self.places)])
         self.digest = self.index[len(files)].tobytes().hex()
 
     def _survey(self, vocabulary: int) -> Iterator[Any]:
@@ -444,22 +454,24 @@ class _Stream:
         total = sum(self.cached[path].nbytes if path in self.cached else path.stat().st_size for path in self.files)
         with common.progress("checked", "B", total) as bar:
             for path in self.files:
-                ids = self.cached[path] if path in self.cached else _token_file(path)
-                for block in [ids] if path in self.cached else binary_tokens(path, vocabulary):
+                if path in self.cached:
+                    ids, blocks = self.cached[path], iter([self.cached[path]])
+                else:
+                    ids, blocks = _token_file(path), binary_tokens(path, vocabulary)
+                for block in blocks:
                     digest.update(block.astype(self.dtype, copy=False).data)
                     bar.update(block.nbytes)
-                yield len(ids), getattr(ids, "offset", 0), ids.itemsize
+                yield _Place(len(ids), getattr(ids, "offset", 0), ids.itemsize)
         yield np.frombuffer(digest.digest(), np.int64, 1)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def __getitem__(self, span: slice) -> np.ndarray:
-        start, stop, _ = span.indices(len(self))
+    def read(self, start: int, stop: int) -> np.ndarray:
         parts = []
         while start < stop:  # a window may run over the edge of a file
             number = int(self.starts.searchsorted(start, "right")) - 1
-            path, (length, offset, size) = self.files[number], self.index[number].tolist()
+            path, (length, offset, size) = self.files[number], self.places[number]
             first = start - int(self.starts[number])
             count = min(stop - start, length - first)
             if path in self.cached:
@@ -471,20 +483,17 @@ class _Stream:
             start += count
         return np.concatenate(parts).astype(self.dtype)
 
-    def tolist(self) -> list[int]:
-        return self[:].tolist()
-
 
 class Windows:
     """A corpus as windows of --block_size inputs and their targets. No target is in two windows."""
 
     def __init__(self, paths: list[str], flag_name: str, tokenizer: Any, vocabulary: int, cfg: Config) -> None:
         files = common.data_files(paths, flag_name, (".txt", ".bin"), (".npy", ".csv", ".tsv"), cfg.valid_data)
-        self.tokens = _Stream(files, tokenizer, vocabulary, cfg)
-        self.digest, self.size = self.tokens.digest, cfg.block_size
-        problem = f"{flag_name}: {files[0]} has {len(self.tokens):,} tokens, and one window needs {self.size + 1:,}"
-        require(len(self.tokens) > self.size, f"{problem}; add text or lower --block_size")
-        self._all = self._kept = (len(self.tokens) - 1) // self.size
+        self._stream = _Stream(files, tokenizer, vocabulary, cfg)
+        self.digest, self.size, tokens = self._stream.digest, cfg.block_size, len(self._stream)
+        problem = f"{flag_name}: {files[0]} has {tokens:,} tokens, and one window needs {self.size + 1:,}"
+        require(tokens > self.size, f"{problem}; add text or lower --block_size")
+        self._all = self._kept = (tokens - 1) // self.size
         if flag_name == "--valid_data" and 0 < cfg.max_valid_samples < self._all:
             self._kept = cfg.max_valid_samples
             self.digest += f", {self._kept} of it"
@@ -492,15 +501,21 @@ class Windows:
     def __len__(self) -> int:
         return self._kept
 
+    @functools.cached_property
+    def tokens(self) -> np.ndarray:
+        """All ids in memory at once, which training never needs."""
+        return self._stream.read(0, len(self._stream))
+
     def _report(self, flag_name: str, tokenizer: Any) -> None:
-        unknown, left = self.tokens.unknown / len(self.tokens), (len(self.tokens) - 1) % self.size
-        facts = f"{len(self.tokens):,} tokens, {unknown:.2%} unknown; the last {left:,} fill no window"
-        example = [token for token in self.tokens[: min(self.size, 48)].tolist() if token < len(tokenizer)]
-        self.tokens.index.report(flag_name, facts, repr(tokenizer.decode(example)))
+        stream = self._stream
+        unknown, left = stream.unknown / len(stream), (len(stream) - 1) % self.size
+        facts = f"{len(stream):,} tokens, {unknown:.2%} unknown; the last {left:,} fill no window"
+        example = [token for token in stream.read(0, min(self.size, 48)).tolist() if token < len(tokenizer)]
+        stream.index.report(flag_name, facts, repr(tokenizer.decode(example)))
 
     def load(self, indices: list[int], device: torch.device) -> Tensor:
-        starts = [index * self._all // self._kept * self.size for index in indices]  # kept ones are evenly spread
-        windows = [self.tokens[start : start + self.size + 1] for start in starts]
+        starts = [int(index) * self._all // self._kept * self.size for index in indices]  # kept ones are evenly spread
+        windows = [self._stream.read(start, start + self.size + 1) for start in starts]
         return common.to_device(np.array(windows, np.int64), device)  # (B, T + 1)
 
 

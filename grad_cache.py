@@ -450,14 +450,16 @@ def row_texts(where: str, row: dict[str, Any]) -> tuple[str, list[str], list[str
     return found["query"][0], found["positive"], found["negative"]
 
 
-def file_texts(path: Path, cfg: Config, columns: Any = None) -> Iterator[tuple[str, list[str], list[str]]]:
+def _file_texts(path: Path, cfg: Config, columns: _Columns) -> Iterator[tuple[str, list[str], list[str]]]:
     """The `row_texts` of a file. Without --fields, refuse one that as a whole cannot mean what we would train on."""
-    encoding, columns = cfg.encoding, columns or _Columns(cfg.fields)
+    encoding = cfg.encoding
     is_table = not common.holds_rows(path, encoding)
     if not is_table:
         rows = common.read_rows(path, encoding)
+    elif columns.named:
+        rows = common.table_rows(path, encoding)
     else:
-        rows = common.table_rows(path, encoding) if columns.named else table_rows(path, encoding, columns.found)
+        rows = table_rows(path, encoding, columns.found)  # which may have no header, and gives the roles itself
     labels: dict[str, set[str]] = defaultdict(set)
     texts, ids = Counter[str](), Counter[str]()
     for where, row in rows:
@@ -478,9 +480,17 @@ def file_texts(path: Path, cfg: Config, columns: Any = None) -> Iterator[tuple[s
         is_verdict = labels[name] <= _WRONG | _RIGHT and not insists
         require(not is_verdict, f"{path}: {name!r} marks some pairs as wrong; keep only the right ones, {insist}")
         columns.found[f"{name}, though it is 0 or false in rows that are trained as right"] = "ignored"
-    for kind in () if insists else FIELDS:
-        all_ids = ids[kind] == texts[kind] >= (1 if kind == "positive" else 2)
+    for kind, fewest in (("query", 2), ("positive", 1), ("negative", 2)):
+        all_ids = texts[kind] >= fewest and ids[kind] == texts[kind] and not insists
         require(not all_ids, f"{path}: every {kind} is an id, not a text; put the texts in their place, {insist}")
+
+
+def training_texts(cfg: Config) -> Iterator[tuple[str, list[str], list[str]]]:
+    """The query, positives and negatives of each row of --train_data."""
+    columns = _Columns(cfg.fields)
+    for path in common.data_files(cfg.train_data, "--train_data", TABLES, ()):
+        yield from _file_texts(path, cfg, columns)
+    columns.require_found()
 
 
 class Row:
@@ -537,6 +547,7 @@ def encode_rows(
     """The array of each `Row`. `counts` gets the texts of each kind, those truncated, and the unknown tokens."""
     tokenizer = copy.deepcopy(tokenizer)  # truncating leaves its mark on a tokenizer
     tally = Counter[str]() if counts is None else counts
+    columns = columns or _Columns(cfg.fields)
     unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
 
     def encode(texts: list[str], kind: str, prefix: str, length: int) -> dict[str, np.ndarray]:
@@ -548,7 +559,7 @@ def encode_rows(
             tally.update(tokens=len(ids), unknown=ids.count(unknown))  # type: ignore[arg-type]
         return packed
 
-    for rows in common.text_batches(row for file in files for row in file_texts(file, cfg, columns)):
+    for rows in common.text_batches(row for file in files for row in _file_texts(file, cfg, columns)):
         queries = encode([query for query, _, _ in rows], "queries", cfg.query_prefix, cfg.q_len)
         texts = [text for _, positives, negatives in rows for text in positives + negatives]
         passages = encode(texts, "passages", cfg.document_prefix, cfg.d_len)
@@ -745,7 +756,8 @@ def load_tokenizer(cfg: Config, config: Any) -> Any:
     tokenizer = common.load_tokenizer(cfg, config)
     tokenizer.padding_side = "right"  # as in training: padding on the left would move the first token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if _source(cfg).files[_ENCODER_FILE].get("do_lower_case") and tokenizer.is_fast:
+    if _source(cfg).files[_ENCODER_FILE].get("do_lower_case"):
+        require(tokenizer.is_fast, f"{cfg.model_name_or_path}: do_lower_case needs a tokenizer.json; convert it")
         backend = tokenizer.backend_tokenizer
         others = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
@@ -800,7 +812,10 @@ def _merged(model: Any, cfg: Config) -> Any:
     merged = common.load_model(cfg, _auto_class(config), config)
     for name, layer in model.named_modules():
         if hasattr(layer, "lora_A"):
-            merged.get_submodule(name).weight += layer.get_delta_weight("default").cpu()
+            weight, frozen = merged.get_submodule(name).weight, layer.base_layer.weight.cpu()
+            problem = f"{cfg.model_name_or_path} has changed during the run, and the adapters belong to what it was"
+            require(weight.to(frozen.dtype).equal(frozen), f"{problem}; restore it, then --resume")
+            weight += layer.get_delta_weight("default").cpu()
     return merged
 
 
@@ -824,8 +839,8 @@ def build_model(cfg: Config, config: Any, world: World) -> Any:
         length = min(max(cfg.q_len, cfg.d_len), 8192)  # beyond that, no model has a table of positions
         ids = torch.full((1, length), config.vocab_size - 1, device=world.device)
         embed(model, cfg.pooling, world.dtype, Chunk(ids[0, :1], ids, torch.tensor([length], device=world.device)))
-        # A chunk adds to its own tokens' rows alone. Filling a multilingual table for each would take 40% of a step.
-        model.get_input_embeddings().sparse = world.device.type == "cpu"
+    # A chunk adds to its own tokens' rows alone. Filling a multilingual table for each would take 40% of a CPU's step.
+    model.get_input_embeddings().sparse = world.device.type == "cpu"
     return model
 
 
@@ -897,7 +912,7 @@ def embed_texts(model: Any, tokenizer: Any, texts: list[str], kind: str, cfg: Co
     """Unit vectors (len(texts), D) of the `kind` "query" or "document", computed on this rank alone."""
     prefix, length = (cfg.query_prefix, cfg.q_len) if kind == "query" else (cfg.document_prefix, cfg.d_len)
     ids = [np.array(ids) for ids, _ in _token_ids(tokenizer, texts, prefix, length)]
-    as_queries = replace(cfg, q_len=length)
+    as_queries = replace(cfg, q_len=length, chunk_sizes=[cfg.chunk_sizes[0 if kind == "query" else -1]])
     chunks = make_chunks(Batch(ids, [], []), as_queries, world._replace(rank=0, size=1), model.config.pad_token_id or 0)
     vectors = torch.cat([embed(model, cfg.pooling, world.dtype, chunk) for chunk in chunks])
     return vectors[torch.cat([chunk.places for chunk in chunks]).argsort()]
@@ -909,14 +924,21 @@ def _export_files(model: Any, tokenizer: Any, cfg: Config) -> dict[str, Any]:
     files = copy.deepcopy(source.files)
     encoder, about, pooling = files[_ENCODER_FILE], files[_MODEL_FILE], files[source.pooling_file]
     stated = _stated_length(cfg, model.config, tokenizer)
-    if stated < 2**24:  # else the source never truncates
+    if cfg.begun_in == 1:
+        encoder["max_seq_length"] = cfg.d_len
+    elif stated < 2**24:  # else the source never truncates
         encoder["max_seq_length"] = max(stated, cfg.q_len, cfg.d_len)
     for name, length in (("query_length", cfg.q_len), ("document_length", cfg.d_len)):
         if encoder.get(name):
             encoder[name] = max(encoder[name], length)
-    for kind, prefix in (("query", cfg.query_prefix), ("document", cfg.document_prefix)):
-        if source.is_plain or prefix != source.prompt(kind):
-            about["prompts"] = (about.get("prompts") or {}) | {kind: prefix}
+    prompts = {"query": cfg.query_prefix, "document": cfg.document_prefix}
+    if source.is_plain or any(prefix != source.prompt(kind) for kind, prefix in prompts.items()):
+        others = {
+            name: text for name, text in (about.get("prompts") or {}).items() if name not in ("passage", "corpus")
+        }
+        about["prompts"] = others | prompts
+        if about.get("default_prompt_name") not in prompts:  # it would stand in for an empty prefix
+            about.pop("default_prompt_name", None)
     skips_prompt = not pooling.get("include_prompt", True) and (cfg.query_prefix or cfg.document_prefix)
     width = pooling.get("word_embedding_dimension", pooling.get("embedding_dimension"))
     if cfg.pooling != source.pooling or skips_prompt or width != model.config.hidden_size:

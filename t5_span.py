@@ -617,7 +617,8 @@ def evaluate(wrapped: nn.Module, valid: Corpus, cfg: Config, world: World) -> di
     """The masks depend on the example alone, so that all evaluations of all runs compare."""
     is_supervised = _is_supervised(valid)
     wrapped.eval()
-    spans, rows = (_sums(wrapped, valid, chosen, cfg, world) for chosen in (~is_supervised, is_supervised))
+    spans = _sums(wrapped, valid, ~is_supervised, cfg, world)
+    rows = _sums(wrapped, valid, is_supervised, cfg, world)
     wrapped.train()
     tokens = spans["tokens"] + rows["tokens"]
     scores = {

@@ -2,6 +2,7 @@
 
 python bench/compare.py                 # everything, with no network: random weights of the real shapes
 python bench/compare.py retrieval --encoder sentence-transformers/all-MiniLM-L6-v2 --pairs train.jsonl
+PRECISION=fp32 python bench/compare.py  # also where the hardware has bf16
 """
 
 import argparse

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import io
 import multiprocessing
+import os
 import platform
 import statistics
 import sys
@@ -21,7 +22,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-DTYPE = common.pick_dtype("auto", DEVICE)
+PRECISION = os.environ.get("PRECISION", "auto")  # in the environment, since every contender has a process of its own
+DTYPE = common.pick_dtype(PRECISION, DEVICE)
 
 Tick = Callable[[], None]
 
@@ -62,6 +64,7 @@ def peak_mb() -> float:
 def ours(tick: Tick, script: str, flags: dict[str, Any]) -> None:
     """The real script, held up after each step."""
     common.Log.train = lambda *_, **__: tick()  # type: ignore[method-assign]
+    flags = flags | {"precision": PRECISION}
     sys.argv = [script, *(str(word) for name, value in flags.items() for word in (f"--{name}", value))]
     importlib.import_module(script).main()
 

@@ -75,10 +75,9 @@ def read_pairs(cfg: grad_cache.Config) -> Task:
     """Training files as a task: all their passages are the corpus, and a text is its own id."""
     passages: dict[str, str] = {}
     grades: dict[str, dict[str, int]] = defaultdict(dict)
-    for path in common.data_files(cfg.train_data, "--train_data", grad_cache.TABLES, ()):
-        for query, positives, negatives in grad_cache.file_texts(path, cfg):
-            passages.update((text, text) for text in positives + negatives)
-            grades[query].update(dict.fromkeys(positives, 1))
+    for query, positives, negatives in grad_cache.training_texts(cfg):
+        passages.update((text, text) for text in positives + negatives)
+        grades[query].update(dict.fromkeys(positives, 1))
     require(grades, "--train_data holds no rows")
     return Task(lambda: iter(passages.items()), {query: query for query in grades}, grades)
 
@@ -135,11 +134,14 @@ def search(encoder: Encoder, task: Task, size: int, queries: Tensor, ceilings: T
 
 def measures(ranking: list[str], grades: dict[str, int]) -> dict[str, float]:
     """As trec_eval has them: a document's gain is its grade, and it is relevant from grade 1 up."""
+
+    def dcg(gains: list[int]) -> float:
+        return sum(gain / math.log2(rank + 1) for rank, gain in enumerate(gains[:10], 1))
+
     gains = [max(0, grades.get(name, 0)) for name in ranking]
     ideal = sorted((grade for grade in grades.values() if grade > 0), reverse=True)
-    dcg, best_dcg = (sum(gain / math.log2(rank + 2) for rank, gain in enumerate(g[:10])) for g in (gains, ideal))
     return {
-        "ndcg@10": dcg / best_dcg if ideal else 0.0,
+        "ndcg@10": dcg(gains) / dcg(ideal) if ideal else 0.0,
         "mrr@10": next((1 / rank for rank, gain in enumerate(gains[:10], 1) if gain), 0.0),
         "recall@100": sum(gain > 0 for gain in gains[:100]) / max(1, len(ideal)),
     }
@@ -173,7 +175,9 @@ def mine(
     queries, positives = encoder.vectors(list(answers), "query"), encoder.vectors(list(place), "document")
     rows = zip(queries, answers.values(), strict=True)
     weakest = torch.stack([(positives[[place[text] for text in texts]] @ query).min() for query, texts in rows])
-    ceilings = weakest - (1 - share) * weakest.abs() if share else weakest + math.inf
+    ceilings = weakest - (1 - share) * weakest.abs()  # share * weakest, and below it for a negative score too
+    if share == 0:
+        ceilings.fill_(math.inf)
     k = 2 * count + 20 + max(map(len, answers.values()))  # room for the positives and for duplicates
     lines, short = [], 0
     for query, hits in zip(answers, search(encoder, task, size, queries, ceilings, k), strict=True):
@@ -234,6 +238,7 @@ def main() -> None:
     lacking = len(wanted) - len(relevant)
     common.say(f"{len(task.queries):,} judged queries, {size:,} documents; {lacking:,} relevant ones are not there")
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
     encoder = Encoder(cfg, config, tokenizer, common.join_ranks(cfg, tf32=False))
     if options.mine:
         result, lines = mine(encoder, task, size, relevant, options.mine, options.max_share)

@@ -16,11 +16,8 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["torch.distributed.fsdp", "transformers.optimization", "peft", "pytest"]
-    + [f"transformers.models.{name}.modeling_{name}" for name in ("auto", "bert", "gpt2", "t5", "mt5")]
-    + ["transformers.models.auto.tokenization_auto"]
-)
+CONTEXT.set_forkserver_preload(["warm_up"])
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
 # Tests compare bits, so they keep off any GPU; test_cuda.py undoes this.
 ENV = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
 ENV |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "PET_LOCAL_ADDR": "127.0.0.1"}

@@ -329,3 +329,22 @@ def test_the_oldest_layouts_length_and_a_default_prompt(assets, tmp_path):
     (source / "sentence_bert_config.json").rename(source / "sentence_roberta_config.json")
     grad_cache.adopt_model(cfg := grad_cache.Config(str(source)))
     assert (cfg.d_len, cfg.query_prefix, cfg.document_prefix) == (8, "blue ", "blue ")
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "expected"),
+    [
+        ({"prompts": {"any": "red "}, "default_prompt_name": "any"}, ["--query_prefix", "blue "], ("blue ", "red ")),
+        (
+            {"prompts": {"any": "red "}, "default_prompt_name": "any"},
+            ["--query_prefix=", "--document_prefix="],
+            ("", ""),
+        ),
+        ({"prompts": {"query": "red ", "passage": "blue "}}, ["--document_prefix="], ("red ", "")),
+    ],
+)
+def test_the_next_run_gets_the_prompts_that_were_trained(options, flags, expected, assets, tmp_path):
+    source = sentence_model(assets / "bert", tmp_path / "source", **options)
+    retriever(assets).run(tmp_path, "--max_steps 0 --model_name_or_path", source, *flags)
+    grad_cache.adopt_model(cfg := grad_cache.Config(str(tmp_path / "final")))
+    assert (cfg.query_prefix, cfg.document_prefix) == expected

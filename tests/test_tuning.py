@@ -1,6 +1,7 @@
 """The retriever's LoRA, Matryoshka prefixes, end-of-text token and length of run."""
 
 import math
+import shutil
 
 import pytest
 import tiny
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from launcher import CONTEXT, assert_same_bits, checkpoint, metrics
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_grad_cache import ROWS, load
 from tiny import KILL, Job, at_step
 from transformers import AutoTokenizer
@@ -136,3 +137,15 @@ def test_epochs_and_the_notices(assets, tmp_path):
     out = job.run(tmp_path / "still", "--max_epochs 1.5 --lr 0").out
     assert len(metrics(tmp_path / "still")) == math.ceil(1.5 * 37 / 7) and "no evaluation beat step 0" in out
     assert "step 0 (" not in job.run(tmp_path / "learns", "--max_epochs 3 --valid_data", job.train).out
+
+
+def test_adapters_are_not_merged_into_other_weights(assets, tmp_path, world, refusal):
+    cfg = grad_cache.Config(
+        str(shutil.copytree(assets / "bert", tmp_path / "m")), lora_rank=2, output_dir=str(tmp_path)
+    )
+    config, tokenizer = grad_cache.adopt_model(cfg)
+    model = grad_cache.build_model(cfg, config, world)
+    others = {key: weight + 1 for key, weight in load_file(assets / "bert/model.safetensors").items()}
+    (tmp_path / "m/model.safetensors").unlink()
+    save_file(others, tmp_path / "m/model.safetensors")
+    assert "has changed during the run" in refusal(grad_cache.export, model, tokenizer, cfg, "final")
