@@ -500,7 +500,7 @@ def _folder_files(folder: Path, flag_name: str, suffixes: Sequence[str], newer: 
     inside = [file for file in sorted(folder.iterdir()) if file.is_file() and not file.name.startswith(".")]
     known = (*suffixes, *ROW_SUFFIXES)
     files = [file for file in inside if file.name.lower().removesuffix(".gz").endswith(known)]
-    about = {file for file in inside if re.match("readme|licen[cs]e|dataset_info", file.name, re.IGNORECASE)}
+    about = {file for file in inside if re.match(r"readme|licen[cs]e|dataset_info|meta(data)?\.", file.name.lower())}
     if about >= set(files):
         others = [file for file in inside if file not in about]
         files = [file for file in others if suffix(file) in (*known, *newer) or holds_rows(file)] or files
@@ -541,6 +541,8 @@ def data_files(
         require(usable, f"{flag_name}: every file of {path} is in --valid_data; name the files to train on")
         if skipped := sorted(file.name for file in set(path.iterdir()) - set(usable)):
             say(f"notice: {flag_name} leaves out {len(skipped)} in {path}, of another split or kind: {skipped[:10]}")
+        if later := sorted({suffix(Path(name)) for name in skipped} & set(newer) - set(map(suffix, usable))):
+            say(f"notice: the {later} files of {path} are NOT read, since it holds other data; name them to read them")
         files += usable
     for file in files:
         require(os.access(file, os.R_OK), f"{flag_name}: {file} may not be read; change its permissions")
@@ -1436,6 +1438,8 @@ def announce(cfg: Flags, world: World, steps: int, examples: int, unit: str, idl
     )
     if steps and batch > examples:
         say("notice: the global batch is larger than the data set, so examples repeat within a step")
+    if (getattr(cfg, "min_lr", None) or 0) > cfg.lr:
+        say("notice: --min_lr is above --lr, so the rate will rise")
     idle = {"eval_steps": not cfg.valid_data, "max_valid_samples": not cfg.valid_data, **idle}
     unused = {name for names, is_idle in idle.items() if is_idle for name in _names(names)}
     if names := [f"--{name}" for name in cfg.given if name in unused]:
@@ -1501,7 +1505,7 @@ class Log:
                 left_out = [name for name in was["given"] if name not in self.cfg.given]
                 changed = {name: was[name] for name in left_out if was[name] != vars(self.cfg)[name]}
                 if changed and 0 < start < self.steps:
-                    say(f"notice: not given again, so back at their defaults: {describe(changed)}")
+                    say(f"notice: flags that were left out fall back to their defaults, from {describe(changed)}")
         versions = {module.__name__: module.__version__ for module in (torch, transformers, np)}
         run = {"format": FORMAT, "id": run_id, "flags": vars(self.cfg), "versions": versions}
         with self.metrics() as file:

@@ -332,7 +332,7 @@ def _token_file(path: Path) -> np.memmap:
         with common.or_fail((ValueError, EOFError), f"{path}: cannot be read", "save it again with np.save"):
             ids = np.load(path, mmap_mode="r")
         is_stream = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu" and ids.dtype.isnative
-        require(is_stream, f"{path}: holds {ids.dtype} of shape {ids.shape}; save one row of integer token ids")
+        require(is_stream, f"{path}: holds {ids.dtype} of shape {ids.shape}; save integer token ids of shape (N,)")
         return ids
     headed = len(header) > 0 and int(header[0]) in SHARD_TYPES
     dtype, start = (np.dtype(SHARD_TYPES[int(header[0])]), 1024) if headed else (np.dtype("<u2"), 0)

@@ -715,17 +715,23 @@ def _stated_length(cfg: Config, config: Any, tokenizer: Any) -> float:
     return min(stated, _positions(cfg, config))
 
 
-def adopt_model(cfg: Config) -> tuple[Any, Any]:
-    """The config and the tokenizer. What the model says of itself becomes the default of a new run's flags."""
+def adopt_model(cfg: Config, full_length: bool = False) -> tuple[Any, Any]:
+    """The config and the tokenizer. What the model says of itself becomes the default of a new run's flags.
+
+    Its length only lowers the default lengths. With `full_length` it replaces them, up to 8,192, or 512 if it has none.
+    """
     source, config = _source(cfg), common.load_config(cfg)
     tokenizer = common.load_tokenizer(cfg, config)
     stated, encoder = _stated_length(cfg, config, tokenizer), source.files[_ENCODER_FILE]
+    q_len, d_len = cfg.q_len, cfg.d_len
+    if full_length:
+        q_len = d_len = 8192 if stated < 2**24 else 512
     defaults = {
         "pooling": source.pooling,
         "query_prefix": source.prompt("query"),
         "document_prefix": source.prompt("document"),
-        "q_len": min(cfg.q_len, encoder.get("query_length") or stated),
-        "d_len": min(cfg.d_len, encoder.get("document_length") or stated),
+        "q_len": min(q_len, encoder.get("query_length") or stated),
+        "d_len": min(d_len, encoder.get("document_length") or stated),
     }
     for name, value in defaults.items():
         if name not in cfg.given and not cfg.begun_in:
@@ -746,8 +752,12 @@ def _end_every_text(tokenizer: Any) -> None:
     """Else a decoder's last state would be that of whatever word a text ends in, or was truncated at."""
     ids = tokenizer("a")["input_ids"]
     if tokenizer.is_fast and tokenizer.eos_token_id not in (None, ids[-1]):
+        if tokenizer.num_special_tokens_to_add():  # the next lines rebuild its template, so name what begins a text
+            tokenizer.bos_token = tokenizer.bos_token or tokenizer.convert_ids_to_tokens(ids[0])
         tokenizer.add_bos_token = ids[0] == tokenizer.bos_token_id
         tokenizer.add_eos_token = True
+        is_right = tokenizer("a")["input_ids"] == [*ids, tokenizer.eos_token_id]
+        require(is_right, "--pooling last: this tokenizer's template cannot be extended; make it end in its eos_token")
         del tokenizer.source_files  # an export has to save this one
         common.say(f"notice: for --pooling last, {tokenizer.eos_token} now ends every text, in the export too")
 
@@ -792,7 +802,7 @@ def _add_adapters(model: Any, rank: int) -> None:
     import peft
 
     kinds = {name: type(module) for name, module in model.named_modules() if not name.startswith("pooler.")}
-    layers = [name for name, kind in kinds.items() if kind in (nn.Linear, Conv1D)]
+    layers = [name for name, kind in kinds.items() if issubclass(kind, nn.Linear | Conv1D)]
     settings = {"r": rank, "lora_alpha": 2 * rank, "fan_in_fan_out": Conv1D in kinds.values()}
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules=layers, **settings), model)
     for parameter in model.parameters():
@@ -833,12 +843,15 @@ def build_model(cfg: Config, config: Any, world: World) -> Any:
         width = layers[-1].linear.out_features  # type: ignore[union-attr]
     if layers:
         model.dense_layers = layers
+    with common.trial(cfg, model.to(world.device)):
+        length = min(max(cfg.q_len, cfg.d_len), 8192)  # longer would be slow, and `_positions` has checked the limit
+        ids = torch.full((1, length), config.vocab_size - 1, device=world.device)
+        chunk = Chunk(ids[0, :1], ids, torch.tensor([length], device=world.device))
+        width = embed(model, cfg.pooling, world.dtype, chunk).shape[1]
     require(max(cfg.matryoshka_dims, default=0) <= width, f"--matryoshka_dims must be at most the model's {width}")
     cfg.matryoshka_dims = sorted(set(cfg.matryoshka_dims) - {width})  # the whole vector is always trained
-    with common.trial(cfg, model.to(world.device)):
-        length = min(max(cfg.q_len, cfg.d_len), 8192)  # beyond that, no model has a table of positions
-        ids = torch.full((1, length), config.vocab_size - 1, device=world.device)
-        embed(model, cfg.pooling, world.dtype, Chunk(ids[0, :1], ids, torch.tensor([length], device=world.device)))
+    if cfg.pooling == "cls" and any(getattr(module, "is_causal", False) for module in model.modules()):
+        common.say("notice: a decoder's first token sees none of the text after it; --pooling last suits it")
     # A chunk adds to its own tokens' rows alone. Filling a multilingual table for each would take 40% of a CPU's step.
     model.get_input_embeddings().sparse = world.device.type == "cpu"
     return model

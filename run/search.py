@@ -14,7 +14,7 @@ import math
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +54,14 @@ def beir_texts(path: Path, encoding: str) -> Iterator[tuple[str, str]]:
         yield str(row["_id"]).strip(), text.strip()
 
 
+def by_id(texts: Iterable[tuple[str, str]], wanted: Container[str], kind: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name, text in texts:
+        if name in wanted:
+            require(found.setdefault(name, text) == text, f"--beir: the {kind} id {name!r} has two texts; keep one")
+    return found
+
+
 def read_beir(folder: Path, split: str, encoding: str) -> Task:
     paths = [str(folder / name) for name in ("corpus.jsonl", "queries.jsonl", f"qrels/{split}.tsv")]
     corpus, queries, judgments = common.data_files(paths, "--beir")
@@ -61,11 +69,12 @@ def read_beir(folder: Path, split: str, encoding: str) -> Task:
     for where, cells in common.table_cells(judgments, encoding):
         cells = [cell.strip() for cell in cells if cell.strip()]
         if len(cells) == 3 and re.fullmatch(r"-?\d{1,9}(\.0*)?", cells[2]):
-            grades[cells[0]][cells[1]] = int(float(cells[2]))
+            query, document, grade = cells[0], cells[1], int(float(cells[2]))
+            require(grades[query].setdefault(document, grade) == grade, f"{where}: this pair has another score above")
         else:
-            is_header = len(cells) == 3 and "query" in cells[0].lower() and cells[2].isalpha()
+            is_header = len(cells) == 3 and cells[0].lower().startswith("q") and cells[2].isalpha()
             require(not cells or is_header, f"{where}: needs query-id, corpus-id and a whole score, between tabs")
-    texts = {name: text for name, text in beir_texts(queries, encoding) if name in grades}
+    texts = by_id(beir_texts(queries, encoding), grades, "query")
     lacking = [name for name in grades if name not in texts]
     require(grades and not lacking, f"{judgments}: judges no query, or ones that {queries} lacks: {lacking[:3]}")
     return Task(lambda: beir_texts(corpus, encoding), texts, grades)
@@ -157,7 +166,8 @@ def score(encoder: Encoder, task: Task, size: int) -> tuple[dict[str, Any], list
         ranking = sorted(scores, key=lambda name: (scores[name], name), reverse=True)  # trec_eval's order of ties
         rows.append(measures(ranking, task.grades[query]))
         for rank, name in enumerate(ranking, 1):
-            lines.append(f"{query}\tQ0\t{name}\t{rank}\t{scores[name]!r}\tsearch")
+            words = [query, "Q0", name, str(rank), repr(scores[name]), "search"]
+            lines.append("\t".join("_".join(word.split()) for word in words))  # in a TREC run, a space ends an id
     return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}, lines
 
 
@@ -214,29 +224,26 @@ def parse_flags() -> tuple[argparse.Namespace, grad_cache.Config]:
     require(
         options.mine is None or (0 < options.mine <= 1000 and options.output), "--mine takes 1 to 1,000, and --output"
     )
-    require(0 <= options.max_share < math.inf, "--max_share must be at least 0")
+    require(0 <= options.max_share <= 1, "--max_share must be from 0 to 1")
+    require(cfg.train_data or not cfg.fields, "--fields is for --train_data; BEIR's fields are _id, title and text")
     if options.output:
         require(options.mine or options.beir, "--output: a TREC run needs the ids of --beir")
         is_new = options.output.parent.is_dir() and not options.output.exists()
         require(is_new, f"--output {options.output} must be a new file in a folder that exists")
-    for name in {"q_len", "d_len"} - set(cfg.given):
-        setattr(cfg, name, 8192)  # `adopt_model` lowers it to the model's own
+        require(common.suffix(options.output) == options.output.suffix.lower(), "--output cannot be compressed")
     return options, cfg
 
 
 def main() -> None:
     options, cfg = parse_flags()
-    config, tokenizer = grad_cache.adopt_model(cfg)
+    config, tokenizer = grad_cache.adopt_model(cfg, full_length=True)
     task = read_beir(options.beir, options.split, cfg.encoding) if options.beir else read_pairs(cfg)
     wanted = {name for grades in task.grades.values() for name, grade in grades.items() if grade > 0}
-    size, relevant = 0, {}
-    for name, text in task.corpus():  # a first pass, so that a bad line is refused before any work
-        size += 1
-        if name in wanted:
-            relevant[name] = text
+    relevant = by_id(task.corpus(), wanted, "document")  # this pass also refuses a bad line before any work is done
     require(relevant, "no relevant document is in the corpus; check the ids of the judgments")
-    lacking = len(wanted) - len(relevant)
-    common.say(f"{len(task.queries):,} judged queries, {size:,} documents; {lacking:,} relevant ones are not there")
+    size, empty = sum(1 for _ in task.corpus()), sum(not text for text in task.queries.values())
+    common.say(f"{len(task.queries):,} judged queries, {empty:,} of them empty")
+    common.say(f"{size:,} documents; {len(wanted) - len(relevant):,} relevant ones are not among them")
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
     encoder = Encoder(cfg, config, tokenizer, common.join_ranks(cfg, tf32=False))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import pytrec_eval
@@ -96,3 +97,16 @@ def test_rows_mined_from_a_training_file_train(beir, assets, tmp_path):
 )
 def test_bad_flags(flags, word, beir):
     search(beir[0], "--beir", beir[0], *flags).refuses(word)
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "word"),
+    [
+        ("queries.jsonl", '{"_id": 0, "text": "b"}', "two texts"),
+        ("qrels/test.tsv", "0\tx\t1\n0\tx\t0", "another score"),
+    ],
+)
+def test_what_contradicts_itself_is_refused(name, line, word, beir, tmp_path):
+    folder = shutil.copytree(beir[0], tmp_path / "copy")
+    (folder / name).write_bytes((folder / name).read_bytes() + line.encode())
+    search(folder, "--beir", folder).refuses(word)

@@ -12,6 +12,7 @@ from launcher import CONTEXT, assert_same_bits, checkpoint, metrics
 from safetensors.torch import load_file, save_file
 from test_grad_cache import ROWS, load
 from tiny import KILL, Job, at_step
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 import common
@@ -149,3 +150,12 @@ def test_adapters_are_not_merged_into_other_weights(assets, tmp_path, world, ref
     (tmp_path / "m/model.safetensors").unlink()
     save_file(others, tmp_path / "m/model.safetensors")
     assert "has changed during the run" in refusal(grad_cache.export, model, tokenizer, cfg, "final")
+
+
+def test_an_undeclared_first_token_survives_the_added_last_one(assets):
+    tokenizer = common.load_tokenizer(cfg := common.Flags(str(assets / "gpt2")), common.load_config(cfg))
+    tokenizer.bos_token = None
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("! $A", special_tokens=[("!", 1)])
+    before = tokenizer("cat").input_ids
+    grad_cache._end_every_text(tokenizer)
+    assert before[0] == 1 and tokenizer("cat").input_ids == [*before, tokenizer.eos_token_id]
