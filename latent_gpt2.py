@@ -1,18 +1,20 @@
 """Train a GPT-2 that reads and writes pictures of text, with no tokenizer.
 
-Text is drawn as one long strip and cut into patches. A linear layer takes each patch into a GPT-2, and a second one
-predicts the next patch: its pixels, or its latent under a small frozen autoencoder (the coder). Predicting pixels one
-by one blends all possible next letters into mush, so there is also a mixture head, which weighs K learned patch
-templates, trains on the exact likelihood, and writes by drawing one template.
-Stage 0 trains the coder, stage 1 the two linear layers around a frozen GPT-2, and stage 2 the GPT-2 with them.
+Text is drawn as one long strip and cut into patches. A GPT-2 takes the patches in, and a head predicts the next one.
+The plain head predicts each pixel on its own, or each number of a latent under a small frozen autoencoder (the coder),
+and so blends all possible next letters into mush. The mixture head weighs K learned patch templates, which suits one
+character a patch. The column head applies the chain rule inside the patch, eight pixels at a time, and writes in any
+font. Those two train on an exact likelihood.
+Stage 0 trains the coder, stage 1 the layers around a frozen GPT-2, and stage 2 the GPT-2 with them.
 Tai, Liao, Suglia and Vergari, 2024 (PIXAR): https://arxiv.org/abs/2401.03321
 
-    python latent_gpt2.py --from_scratch --config_overrides n_layer=3,n_embd=128,n_head=4 --max_seq_length 128 \\
-        --monospace --patch_width 16 --binary --head mixture --lr 3e-3 --max_steps 500 --output_dir out/pixels
-        # on the built-in sample, bits_per_char falls from about 9.8 to 2.9
-    python latent_gpt2.py --backbone_path out/pixels/final --prompt "Return the " --output_dir out/pixels
+    python latent_gpt2.py --from_scratch --config_overrides n_layer=2,n_embd=96,n_head=4 --max_seq_length 32 \\
+        --pixels_per_patch 16 --dpi 117 --head columns --optim muon --lr 1e-2 --batch_size 8 --max_steps 1800
+        # on the built-in sample, bits_per_char falls from about 140 to XXX
+    python latent_gpt2.py --backbone_path out/latent_gpt2/final --prompt "Return the "
 
-Shapes: B strips, T patches, P pixels of a patch, Z what the GPT-2 takes in (pixels or a latent), K templates.
+Shapes: B strips, T patches, P pixels of a patch, which has W columns of H pixels, Z what the GPT-2 takes in (pixels or
+a latent), K templates, D the width of the column head.
 """
 
 import hashlib
@@ -26,7 +28,7 @@ import unicodedata
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -38,7 +40,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont, features
 from torch import Tensor, nn
-from transformers import AutoModel, DynamicCache
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModel, Conv1D, DynamicCache
 
 import common
 from common import Amount, Count, Share, Size, World, flag, require
@@ -51,8 +54,8 @@ class Config(common.Flags):
     exp_type: str = flag("", "names the run, and its folder under out/ where --output_dir is not given")
     output_dir: str = flag("", "where the run's files go")
     train_data: list[str] = flag([], "files or folders; with none, a built-in sample", "--dataset_paths")
-    stage: Literal[0, 1, 2] = flag(2, "0 trains the coder, 1 the two projections, 2 everything")
-    head: Literal["plain", "mixture"] = flag("plain", "mixture needs --binary and no coder")
+    stage: Literal[0, 1, 2] = flag(2, "0 trains the coder, 1 the input layer and the head, 2 everything")
+    head: Literal["plain", "mixture", "columns"] = flag("plain", "columns writes in any font; mixture needs --binary")
     templates: Size = flag(256, "patch templates of the mixture head")
     coder_path: str = flag("", "a stage 0 folder; the GPT-2 then predicts its latents")
     latent_dim: Size = flag(24, "size of the latent that stage 0 learns")
@@ -66,14 +69,14 @@ class Config(common.Flags):
     patch_width: Size | None = flag(None, "by default patches are square")
     max_seq_length: Size = flag(529, "patches in a strip")
     binary: bool = flag(False, "pixels are 0 or 1, and the loss is cross-entropy")
-    monospace: bool = flag(False, "one character a patch, which lets the built-in reader read")
+    monospace: bool = flag(False, "one character a patch")
     max_missing_share: Amount = flag(0.01, "refuse a corpus in which the font lacks more than this share")
     mp_workers: Count = flag(0, "threads that render ahead of the step")
 
     max_steps: int = flag(1000, "length of the run; 0 only evaluates and exports", "--total_steps")
     global_batch_size: Size = flag(16, "strips in a step, over all ranks", "--batch_size")
     micro_batch_size: Size = flag(8, "strips in one pass of one rank", "--sub_size")
-    optim: Literal["AdamW", "adamw"] = flag("AdamW", "the one optimiser")
+    optim: Literal["AdamW", "adamw", "muon"] = flag("AdamW", "muon takes the linear layers, and leaves AdamW the rest")
     lr: float = flag(1.5e-4, "peak learning rate; it falls on a cosine to a tenth")
     beta1: Share = flag(0.9, "AdamW's first beta")
     beta2: Share = flag(0.95, "AdamW's second beta")
@@ -87,7 +90,7 @@ class Config(common.Flags):
 
     prompt: str | None = flag(None, "do not train: continue this text with the saved model in --backbone_path")
     new_patches: Size = flag(96, "length of a continuation")
-    temperature: Amount = flag(0.7, "of the mixture head's draws; 0 takes the likeliest template")
+    temperature: Amount = flag(0.7, "of the column and mixture heads' draws; 0 takes the likeliest")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,9 +112,7 @@ class Config(common.Flags):
 class LatentGPT2(nn.Module):
     """Patches, through the coder if there is one, into a linear layer, the GPT-2, and a head."""
 
-    def __init__(
-        self, backbone: Any, head: "PlainHead | MixtureHead", coder: "Coder | None", size: int, binary: bool
-    ) -> None:
+    def __init__(self, backbone: Any, head: Any, coder: "Coder | None", size: int, binary: bool) -> None:
         super().__init__()
         self.backbone, self.head, self.coder, self.binary = backbone, head, coder, binary
         self.embed = PatchEmbedding(size, backbone.config.n_embd)
@@ -219,10 +220,105 @@ class MixtureHead(nn.Module):
         return -joint.maximum(floor).logsumexp(dim=-1) / target.shape[-1]
 
     def predict(self, hidden: Tensor, temperature: float) -> Tensor:
-        scores = self.linear(hidden)
-        gumbel = -torch.empty_like(scores).exponential_().log()
-        chosen = (scores + temperature * gumbel).argmax(dim=-1)  # a draw from softmax(scores / temperature)
+        chosen = _choose(self.linear(hidden), temperature)
         return (self.GAIN * self.templates[chosen]).sigmoid()
+
+
+class ColumnHead(nn.Module):
+    """p(patch) = product over its columns, and over the bytes of each, of softmax(byte | all that came before).
+
+    A byte is eight pixels of a column. It sees the GPT-2's state, the column's place in the patch, the bytes above it,
+    and a square window of the columns before it, which reaches back over the patch's edge.
+    """
+
+    def __init__(self, width: int, height: int, patch_width: int) -> None:
+        super().__init__()
+        self.height, self.patch_width = height, patch_width
+        self.inner = inner = min(width, 256)  # the head runs once a column, so it must stay small
+        self.byte_sizes = [min(8, height - top) for top in range(0, height, 8)]  # the last may have fewer pixels
+        self.encoder = nn.Sequential(nn.Linear(height * height, inner), nn.ReLU())
+        self.from_window = nn.Linear(inner, inner)
+        self.from_state = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, inner))  # a pretrained state is large
+        self.places = nn.Parameter(torch.zeros(patch_width, inner))
+        self.mix = nn.Sequential(nn.ReLU(), nn.Linear(inner, inner), nn.ReLU())
+        self.to_bytes = nn.ModuleList(nn.Linear(inner, inner // 2) for _ in self.byte_sizes)
+        self.from_above = nn.ModuleList(nn.Embedding(256, inner // 2) for _ in self.byte_sizes[:-1])
+        self.outputs = nn.ModuleList(nn.Linear(inner // 2, 2**size) for size in self.byte_sizes)
+        for table in self.from_above.parameters():
+            nn.init.normal_(table, std=0.3)  # about the size of what it is added to
+
+    def windows(self, patches: Tensor) -> Tensor:
+        """The window that ends with each column (B, T, W, H * H). Before the strip, all is blank."""
+        H = self.height
+        pixels = F.pad(patches.flatten(1), ((H - 1) * H, 0))
+        return pixels.unfold(1, H * H, H).unflatten(1, (-1, self.patch_width))
+
+    def logits(self, column: Tensor, above: Sequence[Tensor]) -> Tensor:
+        """For a column's next byte, given what is known of the column (..., D) and the values of the bytes above."""
+        hidden = self.to_bytes[len(above)](column)
+        for index, value in enumerate(above):
+            hidden = hidden + self.from_above[index](value)
+        return self.outputs[len(above)](hidden.relu())
+
+    def loss(self, hidden: Tensor, before: Tensor, target: Tensor) -> Tensor:
+        """The exact negative log-likelihood, per pixel. `before` (B, T, W, D) encodes the window before each column."""
+        columns = self.mix(self.from_state(hidden)[:, :, None] + self.places + self.from_window(before))  # (B, T, W, D)
+        pixels = target.long().unflatten(-1, (self.patch_width, self.height))  # (B, T, W, H)
+        shifts = torch.arange(self.height, device=target.device) % 8
+        values = [byte.sum(dim=-1) for byte in (pixels << shifts).split(8, dim=-1)]  # each (B, T, W)
+        losses = []
+        for index, value in enumerate(values):
+            logits = self.logits(columns, values[:index])
+            losses.append(F.cross_entropy(logits.flatten(0, 2), value.flatten(), reduction="none").view_as(value))
+        return torch.cat(losses, dim=-1).sum(dim=-1) / target.shape[-1]
+
+    def predict(self, hidden: Tensor, window: Tensor, temperature: float) -> Tensor:
+        """Draw a patch (B, T, P) after each `window` (B, T, H * H), a byte at a time."""
+        state, drawn = self.from_state(hidden), []
+        shifts = torch.arange(8, device=window.device)
+        for place in self.places:
+            column = self.mix(state + place + self.from_window(self.encoder(window)))
+            values: list[Tensor] = []
+            for _ in self.byte_sizes:
+                values.append(_choose(self.logits(column, values), temperature))
+            bits = (torch.stack(values, dim=-1)[..., None] >> shifts) & 1  # (B, T, bytes, 8)
+            drawn.append(bits.flatten(-2)[..., : self.height].to(window.dtype))
+            window = torch.cat([window[..., self.height :], drawn[-1]], dim=-1)
+        return torch.cat(drawn, dim=-1)
+
+
+class ColumnGPT2(LatentGPT2):
+    """The GPT-2 reads the head's encoded windows, pooled over each patch, so a letter looks alike wherever it falls."""
+
+    def __init__(self, backbone: Any, head: ColumnHead) -> None:
+        super().__init__(backbone, head, coder=None, size=head.inner, binary=True)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        encoded = self.head.encoder(self.head.windows(patches))  # (B, T, W, D)
+        hidden = self.states(encoded.amax(dim=2)[:, :-1])
+        # A column is predicted from the window that ends one column earlier.
+        before = encoded.flatten(1, 2).roll(1, dims=1).view_as(encoded)
+        return self.head.loss(hidden, before[:, 1:], patches[:, 1:])
+
+    def predict(self, patches: Tensor, temperature: float = 0.0, cache: Any = None) -> Tensor:
+        """Windows reach back, so `patches` is always the whole strip. Those that `cache` has seen are passed over."""
+        seen = 0 if cache is None else cache.get_seq_length()
+        windows = self.head.windows(patches)[:, seen:]
+        hidden = self.states(self.head.encoder(windows).amax(dim=2), cache)
+        return self.head.predict(hidden, windows[:, :, -1], temperature)
+
+    def generate(self, prompt: Tensor, count: int, temperature: float) -> Tensor:
+        cache, strip = DynamicCache(), prompt
+        for _ in range(count):
+            patch = self.predict(strip, temperature, cache)[:, -1:]
+            strip = torch.cat([strip, patch], dim=1)
+        return strip[:, prompt.shape[1] :]
+
+
+def _choose(logits: Tensor, temperature: float) -> Tensor:
+    """A draw from softmax(logits / temperature), by Gumbel's trick, which also holds at a temperature of 0."""
+    gumbel = -torch.empty_like(logits).exponential_().log()
+    return (logits + temperature * gumbel).argmax(dim=-1)
 
 
 class Coder(nn.Module):
@@ -291,15 +387,14 @@ def main() -> None:
     # The run. In stage 0 the model is a Coder, and otherwise a LatentGPT2.
     world = common.join_ranks(cfg, tf32=cfg.head != "mixture")  # TF32 would blur a likelihood
     stop = common.StopFlag()
-    checkpoints = _open_run(cfg, world, saved, train, valid)
-    model = _model_for_training(cfg, config, world, saved, train)
+    checkpoints = _open_run(cfg, world, renderer, saved, train, valid)
+    alphabet = _alphabet_of_run(cfg, checkpoints, train)
+    model = _model_for_training(cfg, config, world, renderer, saved, train)
     wrapped = common.replicate(model, world)
     parameters = [p for p in model.parameters() if p.requires_grad]
-    groups = common.decay_groups(parameters, cfg.weight_decay)
-    # The loss is a mean over hundreds of pixels, so gradients are small, and the usual epsilon would damp many.
-    optimizer = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=1e-12, fused=True)
+    optimizers = _optimizers(model, cfg, world)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    checkpoints.attach(model, [optimizer], scaler)  # on a resume, this loads them
+    checkpoints.attach(model, optimizers, scaler)  # on a resume, this loads them
 
     # The loop.
     start, steps = checkpoints.step, cfg.max_steps
@@ -308,20 +403,23 @@ def main() -> None:
     draw = partial(training_batches, train, cfg=cfg, world=world)  # from a step to this rank's micro-batches
     drawn = ahead(draw, range(start + 1, steps + 1), cfg.mp_workers)
     if valid and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(model, train, valid, start, cfg, world))
+        log.evaluation(start, evaluate(model, train or valid, valid, start, cfg, world))
     for step in range(start + 1, steps + 1):
         common.seed_step(cfg.seed, step, world.rank)
         batches, count = next(drawn)
         loss = batch_backward(wrapped, batches, count, cfg, world, scaler)
         dist.all_reduce(loss)
 
-        scaler.unscale_(optimizer)
+        for optimizer in optimizers:
+            scaler.unscale_(optimizer)
         grad_norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf).item()
         common.require_finite(step, grad_norm, scaler)
         lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=cfg.lr / 10)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-        scaler.step(optimizer)
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            if math.isfinite(grad_norm):  # after an overflow in fp16, both optimisers must skip the step
+                scaler.step(optimizer)
         scaler.update()
 
         log.train(step, loss=loss.item(), grad_norm=grad_norm, lr=lr)
@@ -330,19 +428,19 @@ def main() -> None:
             scores = evaluate(model, train, valid, step, cfg, world)
             log.evaluation(step, scores)
             if checkpoints.improved(scores["valid_loss"]):
-                export(model, renderer, train.alphabet, cfg, "best")
+                export(model, renderer, alphabet, cfg, "best")
         if cfg.best_save_freq and not valid:
             recent_losses.append(loss.item())
             if best_is_due:
                 if checkpoints.improved(float(np.mean(recent_losses))):
-                    export(model, renderer, train.alphabet, cfg, "best")
+                    export(model, renderer, alphabet, cfg, "best")
                 recent_losses.clear()
         if step < steps and stop.on_any_rank(world):
             checkpoints.save(step, stopping=True)
             return log.close(finished=False)
         if common.due(step, cfg.save_steps, steps):
             checkpoints.save(step)
-    export(model, renderer, train.alphabet, cfg, "final")
+    export(model, renderer, alphabet, cfg, "final")
     log.close(finished=True)
 
 
@@ -357,17 +455,28 @@ SHAPED = "\u0590-\u109f\u1100-\u11ff\u1780-\u18af\u1900-\u1cff\u200c\u200d\ua800
 ACCENTS = "\u0300-\u036f"
 NEEDS_SHAPING, UNIT = re.compile(f"[{SHAPED}{ACCENTS}]"), re.compile(f"[{SHAPED}]{{1,80}}|.[{ACCENTS}]{{0,8}}")
 UNREADABLE = "\ufffd"
+_SELECTORS = re.compile("[\ufe00-\ufe0f\U000e0100-\U000e01ef]")  # they choose a form of the character before them
 
 
 class Renderer:
-    """Draws text `height` pixels high. Pixels are bytes, column by column, so to draw is to join cached glyphs."""
+    """Draws text `height` pixels high. Pixels are bytes, column by column, so to draw is to join cached glyphs.
+
+    With `whole_glyphs`, a glyph that is too tall is squeezed and not cut, and variation selectors are not drawn.
+    """
 
     def __init__(
-        self, font: bytes, size: float, height: int, patch_width: int, binary: bool = False, monospace: bool = False
+        self,
+        font: bytes,
+        size: float,
+        height: int,
+        patch_width: int,
+        binary: bool = False,
+        monospace: bool = False,
+        whole_glyphs: bool = False,
     ) -> None:
         self.font_bytes, self.font = font, ImageFont.truetype(io.BytesIO(font), size)
         self.height, self.patch_width, self.binary, self.monospace = height, patch_width, binary, monospace
-        self.patch_pixels = height * patch_width
+        self.patch_pixels, self.whole_glyphs = height * patch_width, whole_glyphs
         _, top, _, bottom = self.font.getbbox("Hbgy|中", anchor="ls")
         self.baseline = round((height - top - bottom) / 2)
         self.pinned: dict[str, bytes] = {}  # glyphs as a saved model saw them, whatever FreeType would draw today
@@ -375,17 +484,28 @@ class Renderer:
 
     def draw_unit(self, unit: str) -> bytes:
         """A cell wide enough for all the ink, so that no glyph touches the pixels before it."""
-        left, _, right, _ = self.font.getbbox(unit, anchor="ls")
-        image = Image.new("L", (max(1, math.ceil(right - min(0, left))), self.height))
-        ImageDraw.Draw(image).text((-min(0, left), self.baseline), unit, 255, self.font, "ls")
+        left, top, right, bottom = self.font.getbbox(unit, anchor="ls")
+        above, below = self.baseline, self.height - self.baseline
+        if self.whole_glyphs:
+            above, below = max(above, math.ceil(-top)), max(below, math.ceil(bottom))
+        overhang = max(0, -left)
+        image = Image.new("L", (max(1, math.ceil(overhang + right)), above + below))
+        ImageDraw.Draw(image).text((overhang, above), unit, 255, self.font, "ls")
+        image = image.resize((image.width, self.height), Image.Resampling.BOX)
         if self.monospace:  # centred, and squeezed if it is too wide
             image = image.resize((min(image.width, self.patch_width), self.height), Image.Resampling.BOX)
             margin = (self.patch_width - image.width) // 2
             image = image.crop((-margin, 0, self.patch_width - margin, self.height))
-        columns = np.asarray(image).T
+        return self._to_bytes(np.asarray(image).T)
+
+    def _to_bytes(self, columns: np.ndarray) -> bytes:
         return ((columns > 100) * np.uint8(255) if self.binary else columns).tobytes()
 
+    def _visible(self, text: str) -> str:
+        return _SELECTORS.sub("", text) if self.whole_glyphs else text
+
     def units(self, text: str) -> Sequence[str]:
+        text = self._visible(text)
         return text if self.monospace or not NEEDS_SHAPING.search(text) else UNIT.findall(text)
 
     def draw(self, text: str) -> bytes:
@@ -406,19 +526,69 @@ class Renderer:
 
 
 class Reader:
-    """Reads monospaced patches as their nearest glyphs. Of characters that look the same, the first is taken."""
+    """Reads a strip as the row of glyphs that matches it best. Of characters that look the same, the first is taken."""
 
     def __init__(self, renderer: Renderer, alphabet: str) -> None:
-        glyphs = {renderer.patches(c).tobytes(): c for c in reversed(" \n" + alphabet)}
-        self.alphabet = list(glyphs.values())
-        self.glyphs = np.stack([np.frombuffer(glyph, np.uint8) for glyph in glyphs]) / 255
+        self.height, self.monospace = renderer.height, renderer.monospace
+        drawn = {renderer.draw(c): c for c in reversed(" " + alphabet.replace("\n", ""))}
+        drawn[b"\xff" * renderer.patch_pixels] = "\n"
+        if not self.monospace:
+            drawn[bytes(self.height)] = ""  # one blank column, so that glyphs can fill a strip of any length
+        self.alphabet = list(drawn.values())
+        self.widths = np.array([len(glyph) // self.height for glyph in drawn])
+        padded = [glyph.ljust(self.widths.max() * self.height, b"\0") for glyph in drawn]
+        self.glyphs = np.stack([np.frombuffer(glyph, np.uint8) for glyph in padded]) / 255
+        numbers = {ink: number for number, ink in enumerate(padded)}
+        self._inks = np.array([numbers[ink] for ink in padded])  # equal where glyphs differ only in their width
 
-    def read(self, patches: np.ndarray) -> str:
-        """Patches (T, P) from 0 to 1. One that is not much nearer to one glyph than to any other is unreadable."""
-        distances = (patches**2).sum(1)[:, None] - 2 * patches @ self.glyphs.T + (self.glyphs**2).sum(1)
-        nearest, second = np.partition(distances, 1)[:, :2].T
-        clean = nearest < second / 3
-        return "".join(self.alphabet[i] if ok else UNREADABLE for i, ok in zip(distances.argmin(1), clean, strict=True))
+    def read(self, patches: np.ndarray, cut_start: bool = False, cut_end: bool = False) -> str:
+        """Patches (T, P) from 0 to 1. A cell that is not much nearer to its glyph than to any other is unreadable.
+
+        If the strip may start or end inside a glyph, say so, and the width of the widest is left unread there.
+        """
+        if self.monospace:
+            return self._spell(patches, self._distances(patches).argmin(axis=1))
+        columns, widest = patches.reshape(-1, self.height), self.widths.max()
+        padded = np.pad(columns, ((0, widest - 1), (0, 0))).ravel()
+        ahead = np.lib.stride_tricks.sliding_window_view(padded, widest * self.height)[:: self.height]
+        chosen = self._best_row(ahead)
+        starts = self.widths[chosen].cumsum() - self.widths[chosen]
+        cells = ahead[starts] * (np.arange(ahead.shape[1]) < self.widths[chosen, None] * self.height)
+        first, last = (widest if cut_start else 0), len(columns) - (widest if cut_end else 0)
+        kept = (first <= starts) & (starts < last)
+        return re.sub(r" +(?=\n|\Z)", "", self._spell(cells[kept], chosen[kept]))  # blanks there only fill a patch
+
+    def _best_row(self, ahead: np.ndarray) -> np.ndarray:
+        """The glyphs that fill a strip with the least squared error. `ahead` holds the pixels from each column on."""
+        # A glyph's gain is the error that it removes. The small toll makes one wide glyph beat two with the same ink.
+        gains = 2 * ahead @ self.glyphs.T - (self.glyphs**2).sum(axis=1) - 0.01  # (columns, glyphs)
+        length = len(ahead)
+        best = np.full(length + self.widths.max(), -np.inf)  # the most that can be gained from each column on
+        best[length] = 0
+        first_glyph = np.zeros(length, int)
+        for start in reversed(range(length)):
+            totals = gains[start] + best[start + self.widths]
+            first_glyph[start], best[start] = totals.argmax(), totals.max()
+        row, start = [], 0
+        while start < length:
+            row.append(first_glyph[start])
+            start += self.widths[row[-1]]
+        return np.array(row)
+
+    def _distances(self, cells: np.ndarray) -> np.ndarray:
+        return (cells**2).sum(1)[:, None] - 2 * cells @ self.glyphs.T + (self.glyphs**2).sum(1)
+
+    def _spell(self, cells: np.ndarray, chosen: np.ndarray) -> str:
+        distances = self._distances(cells)  # (cells, glyphs)
+        own = distances[np.arange(len(cells)), chosen]
+        rival = np.where(self._inks[chosen, None] == self._inks, np.inf, distances).min(axis=1)
+        return "".join(self.alphabet[i] if ok else UNREADABLE for i, ok in zip(chosen, own < rival / 3, strict=True))
+
+
+def build_reader(renderer: Renderer, alphabet: str) -> Reader | None:
+    """`alphabet` starts with the most frequent characters. There is no reader for a script that is drawn by words."""
+    shaped = len(NEEDS_SHAPING.findall(alphabet[:10])) > 5
+    return None if shaped and not renderer.monospace else Reader(renderer, alphabet)
 
 
 # ---------------------------------------------------------------- Data
@@ -453,18 +623,30 @@ def corpus_text(files: list[Path], encoding: str, columns: common.Columns | None
             yield "\n"
 
 
-def pack(texts: Iterable[str], renderer: Renderer, length: int, counts: Counter[str]) -> Iterator[np.ndarray]:
-    """Cut the endless strip every `length` patches, and yield what it takes to draw each part again.
+class _Record(NamedTuple):
+    """What it takes to draw a strip again. It is stored as two int32, then UTF-8."""
 
-    That is two int32, the bytes of the first glyphs that lie before the cut and the number of patches, then the text.
+    skip: int  # bytes of the first glyphs that lie before the strip
+    patches: int
+    text: str
+
+    def to_array(self) -> np.ndarray:
+        header = np.array([self.skip, self.patches], np.int32)
+        return np.frombuffer(header.tobytes() + self.text.encode(), np.uint8)
+
+    @classmethod
+    def from_array(cls, array: np.ndarray) -> "_Record":
+        skip, patches = np.frombuffer(array[:8].tobytes(), np.int32).tolist()
+        return cls(skip, patches, array[8:].tobytes().decode())
+
+
+def pack(texts: Iterable[str], renderer: Renderer, length: int, counts: Counter[str]) -> Iterator[np.ndarray]:
+    """Cut the endless strip every `length` patches, and yield the stored record of each part.
+
     `counts` gets the characters, and the words with a space before them.
     """
-    P, text, skip, filled = renderer.patch_pixels, "", 0, 0
-
-    def record() -> np.ndarray:
-        header = np.array([skip, min(length, math.ceil(filled / P))], np.int32)
-        return np.frombuffer(header.tobytes() + text.encode(), np.uint8)
-
+    P = renderer.patch_pixels
+    text, skip, filled = "", 0, 0  # the strip so far, with `filled` bytes of pixels
     for piece in texts:
         counts.update(piece)
         for part in common.text_parts(piece):
@@ -479,11 +661,11 @@ def pack(texts: Iterable[str], renderer: Renderer, length: int, counts: Counter[
         for run, size in parts:
             text, filled = text + run, filled + size
             while filled >= length * P:
-                yield record()
+                yield _Record(skip, length, text).to_array()
                 filled -= length * P
                 text, skip = (run, size - filled) if filled else ("", 0)
     if filled > P:
-        yield record()
+        yield _Record(skip, math.ceil(filled / P), text).to_array()
 
 
 class Strips(common.Cache):
@@ -495,13 +677,16 @@ class Strips(common.Cache):
         counts, columns = Counter[str](), common.Columns(cfg.fields)
         settings = [getattr(cfg, name) for name in DRAWING]
         pillow = Image.__version__, features.check("raqm")
-        key = ("strips and words", renderer.font_bytes, renderer.pinned, settings, self.length, *pillow)
-        records = pack(corpus_text(files, cfg.encoding, columns), renderer, self.length, counts)
+        drawing = renderer.font_bytes, renderer.pinned, renderer.whole_glyphs, settings
+        key = ("strips and words", *drawing, self.length, *pillow)
+        texts = map(renderer._visible, corpus_text(files, cfg.encoding, columns))
+        records = pack(texts, renderer, self.length, counts)
         super().__init__(cfg, files, key, np.uint8, records, counts, columns)
         require(len(self), f"{flag_name}: {files[0]} holds no text")
-        characters = {c: count for c, count in self.counts.most_common() if len(c) == 1}
+        self._frequencies = characters = {c: count for c, count in self.counts.most_common() if len(c) == 1}
         self.words = {word[1:] for word in self.counts if len(word) > 1}
-        self.characters, missing = sum(characters.values()), renderer.missing(characters)
+        self.characters = sum(characters.values())
+        missing = renderer.missing(characters)
         self.alphabet = "".join(c for c in characters if c not in missing and c != "\n")
         share = sum(characters[c] for c in missing) / self.characters
         self.summary = f"{self.characters:,} characters, {share:.2%} not in the font; nothing is truncated"
@@ -516,21 +701,21 @@ class Strips(common.Cache):
 
     def count(self, index: int) -> int:
         """The patches of a strip. Only the corpus's last is short."""
-        return int(np.frombuffer(self[index][:8].tobytes(), np.int32)[1])
+        return _Record.from_array(self[index]).patches
 
     def draw(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """uint8 patches (B, T, P), and which of them are text and not padding (B, T)."""
         strips = np.zeros((len(indices), self.length, self.renderer.patch_pixels), np.uint8)
-        for strip, record in zip(strips, (self[index].tobytes() for index in indices), strict=True):
-            patches = self.renderer.patches(record[8:].decode(), int(np.frombuffer(record, np.int32, 1)[0]))
+        records = [_Record.from_array(self[index]) for index in indices]
+        for strip, record in zip(strips, records, strict=True):
+            patches = self.renderer.patches(record.text, record.skip)
             strip[: len(patches)] = patches[: self.length]
-        return strips, np.arange(self.length) < np.array([[self.count(index)] for index in indices])
+        return strips, np.arange(self.length) < np.array([[record.patches] for record in records])
 
     def sample(self) -> Tensor:
         """About 20,000 patches (N, P), from all over the corpus."""
-        strips, is_text = self.draw(
-            np.random.default_rng(0).permutation(len(self))[: 1 + 20_000 // self.length].tolist()
-        )
+        shuffled = np.random.default_rng(0).permutation(len(self))
+        strips, is_text = self.draw(shuffled[: 1 + 20_000 // self.length].tolist())
         return torch.from_numpy(strips[is_text]) / 255
 
 
@@ -554,11 +739,34 @@ def ahead(function: Callable[[int], Any], steps: range, workers: int) -> Iterato
             yield pending.popleft().result()
 
 
-def _load_splits(cfg: Config, renderer: Renderer) -> tuple[Strips, Strips | None]:
+def _load_splits(cfg: Config, renderer: Renderer) -> tuple[Any, Strips | None]:
+    """The training strips are None if the run only exports, and can no longer read them."""
     common.use_sample(cfg, "prose", common.sample_prose())
-    train = Strips(cfg.train_data, "--train_data", renderer, cfg)
-    valid = Strips(cfg.valid_data, "--valid_data", renderer, cfg) if cfg.valid_data else None
+    train = None
+    if cfg.only_exports:
+        with redirect_stderr(io.StringIO()), suppress(SystemExit):  # this is no refusal, so its line is not shown
+            train = _load_training_split(cfg, renderer)
+    else:
+        train = _load_training_split(cfg, renderer)
+    if not cfg.valid_data:
+        return train, None
+    valid = Strips(cfg.valid_data, "--valid_data", renderer, cfg)
+    valid.report("--valid_data", valid.summary)
+    if train is None:
+        common.say("notice: --train_data cannot be read, so the baselines and real words are those of --valid_data")
     return train, valid
+
+
+def _load_training_split(cfg: Config, renderer: Renderer) -> Strips:
+    train = Strips(cfg.train_data, "--train_data", renderer, cfg)
+    train.report("--train_data", train.summary, repr(_Record.from_array(train[0]).text[:200]))
+    by_glyph: dict[bytes, list[str]] = {}
+    for c in train.alphabet:
+        if train.counts[c] >= train.characters / 10_000:
+            by_glyph.setdefault(renderer.glyph(c), []).append(repr(c))
+    if alike := [" = ".join(group) for group in by_glyph.values() if len(group) > 1]:
+        common.say(f"notice: these characters draw alike: {', '.join(alike[:10])}; try another --font_file or --dpi")
+    return train
 
 
 # ---------------------------------------------------------------- Models, new and saved
@@ -574,10 +782,15 @@ class Saved(NamedTuple):
     weights: dict[str, Tensor] = {}  # all but the backbone's
     glyphs: dict[str, Tensor] = {}
     font: bytes = b""
+    whole_glyphs: bool = False  # format 1 lacks it, and cut glyphs that were too tall
 
     @property
     def has_coder(self) -> bool:
         return any(name.startswith("coder.") for name in self.weights)
+
+    @property
+    def _has_head(self) -> bool:
+        return any(name.startswith("head.") for name in self.weights)
 
 
 @common.on_rank_zero
@@ -585,6 +798,7 @@ def export(model: Coder | LatentGPT2, renderer: Renderer, alphabet: str, cfg: Co
     """The backbone as a Hugging Face folder, and beside it all else that writing needs."""
     settings = [*DRAWING, "latent_dim"] + ([] if cfg.trains_coder else ["head", "templates"])
     about = {"format": common.FORMAT, "stage": cfg.stage, "strip": cfg.max_seq_length, "alphabet": alphabet}
+    about |= {"whole_glyphs": renderer.whole_glyphs, "flags": {key: getattr(cfg, key) for key in settings}}
     weights = model.state_dict(prefix="coder." if cfg.trains_coder else "")
     tensors = {
         "weights": {key: weight.cpu() for key, weight in weights.items() if not key.startswith("backbone.")},
@@ -594,7 +808,7 @@ def export(model: Coder | LatentGPT2, renderer: Renderer, alphabet: str, cfg: Co
         if isinstance(model, LatentGPT2):
             common.save_model(model.backbone, None, cfg, folder)
         torch.save(tensors, folder / "pixels.pt")
-        (folder / "pixels.json").write_text(json.dumps(about | {"flags": {key: getattr(cfg, key) for key in settings}}))
+        (folder / "pixels.json").write_text(json.dumps(about))
         (folder / "font.ttf").write_bytes(renderer.font_bytes)
 
 
@@ -620,6 +834,11 @@ def adopt_earlier_stage(cfg: Config) -> Saved:
         saved = saved if saved.stage else coder
         same = all(weight.equal(saved.weights.get(name, weight[:0])) for name, weight in coder.weights.items())
         require(same, "--coder_path is not the coder that --backbone_path was trained with; leave the flag out")
+    head_is_chosen = "head" in cfg.given or cfg.begun_in  # on a resume it comes from the checkpoint
+    if saved.stage and head_is_chosen and cfg.head != saved.flags["head"] and cfg.prompt is None:
+        if not cfg.begun_in:
+            common.say(f"notice: the saved head is {saved.flags['head']}, so the backbone is kept and the head is new")
+        saved = _without_head(saved, cfg.head)
     for name, value in saved.flags.items():
         given = getattr(cfg, name)
         require(name not in cfg.given or given == value, f"--{name} is {given}, but the saved model has {value}")
@@ -627,6 +846,17 @@ def adopt_earlier_stage(cfg: Config) -> Saved:
     if saved.stage and "max_seq_length" not in cfg.given and not cfg.begun_in:
         cfg.max_seq_length = saved.strip
     return saved
+
+
+def _without_head(saved: Saved, new_head: str) -> Saved:
+    """The rest of a saved model. Its grey pixels may turn binary, since a new head may need that."""
+    flags = {name: value for name, value in saved.flags.items() if name not in ("head", "templates")}
+    if new_head != "plain" and not flags["binary"]:
+        del flags["binary"]
+    # The column head encodes the GPT-2's input too, so the input layer comes and goes with it.
+    dropped = ("head.", "embed.") if "columns" in (new_head, saved.flags["head"]) else ("head.",)
+    weights = {name: weight for name, weight in saved.weights.items() if not name.startswith(dropped)}
+    return saved._replace(flags=flags, weights=weights)
 
 
 def find_font(cfg: Config) -> bytes:
@@ -641,17 +871,21 @@ def build_renderer(cfg: Config, saved: Saved) -> Renderer:
     font = saved.font if saved.font and not cfg.font_file else find_font(cfg)
     require(saved.font in (b"", font), "--font_file is not the saved model's font; leave the flag out")
     cfg.patch_width = cfg.patch_width or cfg.pixels_per_patch
+    if cfg.head == "columns" and not cfg.trains_coder:
+        require(cfg.binary or "binary" not in cfg.given, "--head columns has binary pixels; leave out --binary false")
+        cfg.binary = True
     size = cfg.font_size * cfg.dpi / 72
-    fits = 4 <= size <= 1.1 * cfg.pixels_per_patch
+    fits = 4 <= size <= 1.25 * cfg.pixels_per_patch
     require(fits, f"--font_size and --dpi give {size:.3g} pixels; that must be from 4 to about --pixels_per_patch")
-    renderer = Renderer(font, size, cfg.pixels_per_patch, cfg.patch_width, cfg.binary, cfg.monospace)
-    renderer.pinned = {c: glyph.numpy().tobytes() for c, glyph in saved.glyphs.items()}
+    whole_glyphs = saved.whole_glyphs if saved.font else cfg.begun_in != 1  # what began with cut glyphs keeps them
+    renderer = Renderer(font, size, cfg.pixels_per_patch, cfg.patch_width, cfg.binary, cfg.monospace, whole_glyphs)
+    renderer.pinned = {c: renderer._to_bytes(glyph.numpy()) for c, glyph in saved.glyphs.items()}
     return renderer
 
 
 def backbone_config(cfg: Config, saved: Saved) -> Any:
-    mixable = cfg.binary and not saved.has_coder
-    require(cfg.head == "plain" or mixable, "--head mixture needs --binary, and no --coder_path")
+    require(cfg.head == "plain" or not saved.has_coder, f"--head {cfg.head} predicts pixels, so it takes no coder")
+    require(cfg.head != "mixture" or cfg.binary, "--head mixture needs --binary")
     config = common.load_config(cfg)
     require(config.model_type == "gpt2", f"--backbone_path must be a GPT-2, not a {config.model_type}")
     require(cfg.max_seq_length <= config.n_positions, f"--max_seq_length must be at most {config.n_positions}")
@@ -670,11 +904,15 @@ def build_model(cfg: Config, config: Any, size: int, saved: Saved, sample: Tenso
         coder, size = Coder(size, cfg.latent_dim, cfg.binary, cfg.half_coder).requires_grad_(False), cfg.latent_dim
     backbone = common.load_model(cfg, AutoModel, config).requires_grad_(cfg.stage == 2)
     backbone.wte.requires_grad_(False)
+    if cfg.head == "columns":
+        column_model = ColumnGPT2(backbone, ColumnHead(width, cfg.pixels_per_patch, size // cfg.pixels_per_patch))
+        column_model.load_state_dict(saved.weights, strict=False)
+        return column_model
     bits = cfg.binary and not coder  # whether the head predicts them
     head = MixtureHead(width, size, cfg.templates) if cfg.head == "mixture" else PlainHead(width, size, bits)
     model = LatentGPT2(backbone, head, coder, size, cfg.binary)
     model.load_state_dict(saved.weights, strict=False)
-    if not saved.stage and sample is not None:
+    if not saved._has_head and sample is not None:
         with torch.no_grad():
             head.start_from(model.encode(sample))
             if cfg.from_scratch:  # a pretrained GPT-2's activations are large, and it learns faster from loud patches
@@ -682,18 +920,60 @@ def build_model(cfg: Config, config: Any, size: int, saved: Saved, sample: Tenso
     return model
 
 
-def _model_for_training(cfg: Config, config: Any, world: World, saved: Saved, train: Strips) -> Any:
+def _start_from_alphabet(head: MixtureHead, train: Strips) -> None:
+    """A template for each monospaced character, where there are enough. A sample would miss the rare ones."""
+    glyphs = list(dict.fromkeys(train.renderer.patches(c).tobytes() for c in train._frequencies))
+    if len(head.templates) <= len(glyphs):
+        common.say(f"notice: too few templates for the alphabet; it takes --templates {len(glyphs) + 1}")
+        return
+    patches = torch.frombuffer(bytearray().join(glyphs), dtype=torch.uint8).view(len(glyphs), -1) / 255
+    # The other templates are the mean glyph, which bounds the cost of a character that training never saw.
+    spare = patches.mean(dim=0).expand(len(head.templates) - len(glyphs), -1)
+    with torch.no_grad():
+        head.templates.copy_(torch.cat([patches, spare]).logit(1e-4) / head.GAIN)
+
+
+def _model_for_training(cfg: Config, config: Any, world: World, renderer: Renderer, saved: Saved, train: Any) -> Any:
     """On the device, with the fastest attention, and compiled if that is asked for."""
     if config:
         common.pick_attention(cfg, config, world, cfg.max_seq_length)
         common.skip_masks(config)  # padding stands only at a strip's end, where no real patch attends to it
-    model = build_model(cfg, config, train.renderer.patch_pixels, saved, train.sample()).to(world.device)
+    model = build_model(cfg, config, renderer.patch_pixels, saved, train.sample() if train else None)
+    if config and train and cfg.head == "mixture" and cfg.monospace and not saved._has_head:
+        _start_from_alphabet(model.head, train)
+    model.to(world.device)
     if config:
         with common.trial(cfg, model.backbone):
-            model(torch.zeros(1, cfg.max_seq_length, train.renderer.patch_pixels, device=world.device))
+            model(torch.zeros(1, cfg.max_seq_length, renderer.patch_pixels, device=world.device))
     if cfg.compile:
         common.compile_blocks(model)
     return model
+
+
+def _optimizers(model: nn.Module, cfg: Config, world: World) -> list[torch.optim.Optimizer]:
+    """AdamW, and with --optim muon a second optimiser for the matrices of all linear layers."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D)]
+    matrices = {layer.weight: None for layer in layers if layer.weight.requires_grad and cfg.optim == "muon"}
+    groups = common.decay_groups((p for p in model.parameters() if p not in matrices), cfg.weight_decay)
+    # The loss is a mean over hundreds of pixels, so gradients are small, and the usual epsilon would damp many.
+    adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=1e-12, fused=True)
+    if not matrices:
+        return [adamw]
+    muon = torch.optim.Muon if common.has_bf16(world.device) else _MuonInFp32
+    # This scaling lets Muon share AdamW's rate, and does not mind that GPT-2 stores its matrices transposed.
+    return [adamw, muon(list(matrices), weight_decay=cfg.weight_decay, adjust_lr_fn="match_rms_adamw")]
+
+
+class _MuonInFp32(torch.optim.Muon):
+    """Muon casts to bf16 to orthogonalise. Hardware without bf16 is tens of times faster if that cast only copies."""
+
+    class _NoCast(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return args[0].clone() if function is Tensor.bfloat16 else function(*args, **(kwargs or {}))
+
+    def step(self, closure: Any = None) -> Any:
+        with self._NoCast():
+            return super().step(closure)
 
 
 # ---------------------------------------------------------------- Evaluation and writing
@@ -741,7 +1021,7 @@ def validation_scores(model: Any, valid: Strips, sample: Tensor, cfg: Config, wo
         totals += (torch.stack([*losses, torch.ones_like(losses[0])]) * is_text[:, first:]).sum(dim=(1, 2))
     dist.all_reduce(totals)
     scores = dict(zip(("valid_loss", "blank_loss", "mean_patch_loss"), (totals[:3] / totals[3]).tolist(), strict=True))
-    if cfg.head == "mixture" and not cfg.trains_coder:
+    if cfg.head != "plain" and not cfg.trains_coder:
         pixels = (totals[3].item() + len(valid)) * valid.renderer.patch_pixels
         scores["bits_per_char"] = scores["valid_loss"] * pixels / valid.characters / math.log(2)
     return scores
@@ -768,7 +1048,7 @@ def continuations(
     sections += [(f"{cut} true patches, then free continuation", s) for s in torch.cat([prompts, written], dim=1)[:3]]
     if not reader:
         return {}, sections
-    texts = [reader.read(patches) for patches in written.cpu().numpy()]
+    texts = [reader.read(patches, cut_start=True, cut_end=True) for patches in written.cpu().numpy()]
     return {**writing_scores(texts, words), "sample": texts[0]}, sections
 
 
@@ -777,16 +1057,18 @@ def evaluate(model: Any, train: Strips, valid: Strips, step: int, cfg: Config, w
     """Scores, and a picture that is also saved in pictures/."""
     model.eval()
     scores = validation_scores(model, valid, train.sample().to(world.device), cfg, world)
-    reader = Reader(train.renderer, train.alphabet + valid.alphabet) if cfg.monospace else None
+    reader = build_reader(train.renderer, train.alphabet + valid.alphabet)
     drawn, is_text = valid.draw(range(0, len(valid), math.ceil(len(valid) / 32)))
     strips = torch.from_numpy(drawn).to(world.device) / 255
     torch.manual_seed(cfg.seed)
     with torch.compiler.set_stance("force_eager"):  # these shapes are not worth compiling for
         if cfg.trains_coder:
-            more, sections = reconstructions(model, strips[is_text], reader, cfg)
+            more, sections = reconstructions(model, strips[is_text], reader if cfg.monospace else None, cfg)
         else:
             more, sections = continuations(model, strips, reader, train.words, cfg)
     model.train()
+    if train.counts[" "] < train.characters / 20:  # a script without spaces, such as Chinese, has no words to score
+        more = {name: score for name, score in more.items() if name not in ("real_words", "distinct_words")}
     image = picture(sections, cfg.pixels_per_patch)
     common.on_rank_zero(save_picture)(image, Path(cfg.output_dir, "pictures", f"step_{step:06d}.png"))
     return scores | more | {"picture": np.asarray(image)}
@@ -798,16 +1080,20 @@ def save_picture(image: Image.Image, path: Path) -> None:
         image.save(path)
 
 
+def prompt_patches(renderer: Renderer, text: str) -> Tensor:
+    """(T, P) from 0 to 1. The margin goes in front, so that a model goes on from the last column, not from a blank."""
+    pixels = renderer.draw(text) or b"\xff" * renderer.patch_pixels
+    margin = bytes(-len(pixels) % renderer.patch_pixels)
+    return torch.frombuffer(bytearray(margin + pixels), dtype=torch.uint8).view(-1, renderer.patch_pixels) / 255
+
+
 @torch.no_grad()
 def continue_prompt(cfg: Config, renderer: Renderer, saved: Saved) -> None:
     require(saved.stage, "--prompt needs --backbone_path to be a folder of stage 1 or 2, such as RUN/final")
     text = clean((cfg.prompt or "") + "x")[:-1]  # a space at the end is part of the prompt
-    missing = renderer.missing(set(text))
+    missing = renderer.missing(set(renderer._visible(text)))
     require(not missing, f"--prompt: the model's font lacks {sorted(missing)}; write it without them")
-    # The margin goes in front, so that the model goes on from the prompt's last column, not from a blank.
-    pixels = renderer.draw(text) or b"\xff" * renderer.patch_pixels
-    pixels = bytes(-len(pixels) % renderer.patch_pixels) + pixels
-    prompt = torch.frombuffer(bytearray(pixels), dtype=torch.uint8).view(-1, renderer.patch_pixels) / 255
+    prompt = prompt_patches(renderer, text)
     cfg.max_seq_length = saved.strip
     room = cfg.max_seq_length - len(prompt)
     require(room > 0, f"--prompt takes {len(prompt):,} patches, and the model knows {cfg.max_seq_length}; shorten it")
@@ -816,8 +1102,8 @@ def continue_prompt(cfg: Config, renderer: Renderer, saved: Saved) -> None:
     written = model.generate(prompt[None].to(device), min(cfg.new_patches, room), cfg.temperature)[0].cpu()
     path = Path(cfg.output_dir, "continuation.png")
     save_picture(picture([("prompt and continuation", torch.cat([prompt, written]))], cfg.pixels_per_patch), path)
-    if cfg.monospace:
-        common.say(text + Reader(renderer, saved.alphabet).read(written.numpy()))
+    if reader := build_reader(renderer, saved.alphabet):
+        common.say(text + reader.read(written.numpy(), cut_end=True))
     common.say(f"the picture is in {path}")
 
 
@@ -848,26 +1134,45 @@ def _settle_flags(cfg: Config) -> None:
         require(given in (None, real), f"--{name} is {given}, but the launch has {real}")
 
 
-def _open_run(cfg: Config, world: World, saved: Saved, train: Strips, valid: Strips | None) -> common.Checkpoints:
+def _open_run(
+    cfg: Config, world: World, renderer: Renderer, saved: Saved, train: Strips | None, valid: Strips | None
+) -> common.Checkpoints:
     """Take the output folder and say what will happen."""
+    require(cfg.begun_in != 1 or cfg.optim != "muon", "--resume: --optim has changed; undo that or start anew")
     fixed = ("stage", "head", "templates", "latent_dim", "coder_path", "max_seq_length", *DRAWING)
-    digests = {"font_file": hashlib.sha256(train.renderer.font_bytes).hexdigest()[:16], "train_data": train.digest}
-    train.report("--train_data", train.summary, repr(train[0][8:].tobytes().decode()[:200]))
-    if valid:
-        valid.report("--valid_data", valid.summary)
-    recalled = ("font_file", "render_path")
+    digests = {
+        "font_file": hashlib.sha256(renderer.font_bytes).hexdigest()[:16],
+        "train_data": train.digest if train else "",
+        "optim": cfg.optim.lower(),  # AdamW has two spellings
+    }
+    recalled = ("font_file", "render_path", "optim")
     checkpoints = common.Checkpoints(cfg, world, fixed, valid and valid.digest, recalled, **digests)
     idle = {
         "half_coder": not saved.has_coder,
         "latent_dim": not cfg.trains_coder,
-        ("templates", "temperature"): cfg.head != "mixture",
+        "templates": cfg.head != "mixture",
+        "temperature": cfg.head == "plain",
         "render_path": not cfg.font_file,
         ("new_patches", "temperature"): not valid,
         ("model_name_or_path", "from_scratch", "config_overrides", "coder_path"): cfg.trains_coder,
         ("head", "dropout", "gradient_checkpointing"): cfg.trains_coder,
     }
-    common.announce(cfg, world, cfg.max_steps, len(train), f"strips of {cfg.max_seq_length} patches", idle)
+    common.announce(cfg, world, cfg.max_steps, len(train or ()), f"strips of {cfg.max_seq_length} patches", idle)
+    if cfg.head == "plain" and not cfg.trains_coder:
+        common.say("notice: the plain head blends all letters that may follow; --head columns is the one that writes")
     return checkpoints
+
+
+def _alphabet_of_run(cfg: Config, checkpoints: common.Checkpoints, train: Any) -> str:
+    """The characters of the training data. Checkpoints keep them, since that data may be gone by an export."""
+    if not cfg.only_exports:
+        checkpoints.progress["alphabet"] = train.alphabet
+    if "alphabet" in checkpoints.progress:
+        return checkpoints.progress["alphabet"]
+    for name in ("final", "best"):  # a checkpoint of format 1 lacks them
+        with suppress(OSError, ValueError, KeyError):
+            return json.loads(Path(cfg.output_dir, name, "pixels.json").read_text())["alphabet"]
+    return train.alphabet if train else string.ascii_letters + string.digits + string.punctuation
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         cfg = pixels.Config(cache_dir=scratch)
         strips = pixels.Strips([book], "book", pixels.build_renderer(cfg, pixels.Saved()), cfg)
-        texts = [strips[index][8:].tobytes().decode().replace("\n", " ") for index in range(len(strips))]
+        records = [pixels._Record.from_array(strips[index]) for index in range(len(strips))]
+        texts = [record.text.replace("\n", " ") for record in records]
         times: dict[str, list[float]] = {"glyph cache, from cold": [], "Pillow": [], "one-off packing": []}
         for _ in range(3):
             marks = [time.perf_counter()]
