@@ -9,7 +9,7 @@ Stage 0 trains the coder, stage 1 the layers around a frozen GPT-2, and stage 2 
 Tai, Liao, Suglia and Vergari, 2024 (PIXAR): https://arxiv.org/abs/2401.03321
 
     python latent_gpt2.py --from_scratch --config_overrides n_layer=2,n_embd=96,n_head=4 --max_seq_length 32 \\
-        --pixels_per_patch 16 --dpi 117 --head columns --optim muon --lr 1e-2 --batch_size 8 --max_steps 1800
+        --pixels_per_patch 16 --dpi 126 --head columns --optim muon --lr 1e-2 --batch_size 8 --max_steps 1500
         # on the built-in sample, bits_per_char falls from about 140 to XXX
     python latent_gpt2.py --backbone_path out/latent_gpt2/final --prompt "Return the "
 
