@@ -10,7 +10,7 @@ Tai, Liao, Suglia and Vergari, 2024 (PIXAR): https://arxiv.org/abs/2401.03321
 
     python latent_gpt2.py --from_scratch --config_overrides n_layer=2,n_embd=96,n_head=4 --max_seq_length 32 \\
         --pixels_per_patch 16 --dpi 126 --head columns --optim muon --lr 1e-2 --batch_size 8 --max_steps 1500
-        # on the built-in sample, bits_per_char falls from about 140 to XXX
+        # on the built-in sample, bits_per_char falls from about 104 to 2.3
     python latent_gpt2.py --backbone_path out/latent_gpt2/final --prompt "Return the "
 
 Shapes: B strips, T patches, P pixels of a patch, which has W columns of H pixels, Z what the GPT-2 takes in (pixels or
@@ -686,6 +686,7 @@ class Strips(common.Cache):
         self._frequencies = characters = {c: count for c, count in self.counts.most_common() if len(c) == 1}
         self.words = {word[1:] for word in self.counts if len(word) > 1}
         self.characters = sum(characters.values())
+        self._pixels = ((len(self) - 1) * self.length + self.count(len(self) - 1)) * renderer.patch_pixels
         missing = renderer.missing(characters)
         self.alphabet = "".join(c for c in characters if c not in missing and c != "\n")
         share = sum(characters[c] for c in missing) / self.characters
@@ -752,6 +753,7 @@ def _load_splits(cfg: Config, renderer: Renderer) -> tuple[Any, Strips | None]:
         return train, None
     valid = Strips(cfg.valid_data, "--valid_data", renderer, cfg)
     valid.report("--valid_data", valid.summary)
+    valid.keep(cfg.max_valid_samples)
     if train is None:
         common.say("notice: --train_data cannot be read, so the baselines and real words are those of --valid_data")
     return train, valid
@@ -765,7 +767,7 @@ def _load_training_split(cfg: Config, renderer: Renderer) -> Strips:
         if train.counts[c] >= train.characters / 10_000:
             by_glyph.setdefault(renderer.glyph(c), []).append(repr(c))
     if alike := [" = ".join(group) for group in by_glyph.values() if len(group) > 1]:
-        common.say(f"notice: these characters draw alike: {', '.join(alike[:10])}; try another --font_file or --dpi")
+        common.say(f"notice: in this font and at this size, these characters draw alike: {', '.join(alike[:30])}")
     return train
 
 
@@ -1022,8 +1024,7 @@ def validation_scores(model: Any, valid: Strips, sample: Tensor, cfg: Config, wo
     dist.all_reduce(totals)
     scores = dict(zip(("valid_loss", "blank_loss", "mean_patch_loss"), (totals[:3] / totals[3]).tolist(), strict=True))
     if cfg.head != "plain" and not cfg.trains_coder:
-        pixels = (totals[3].item() + len(valid)) * valid.renderer.patch_pixels
-        scores["bits_per_char"] = scores["valid_loss"] * pixels / valid.characters / math.log(2)
+        scores["bits_per_char"] = scores["valid_loss"] * valid._pixels / valid.characters / math.log(2)
     return scores
 
 

@@ -3,7 +3,8 @@
     python run/pixel_lambada.py out/columns/final data/lambada/lambada_test.jsonl --words data/books
 
 The last line is JSON. `accuracy` is the share of passages whose word is right, and `real_words` the share whose word is
-in the files of --words. Letter case and the punctuation around a word do not count.
+in the files of --words. `distinct_words` counts each real word once, so it is low if the model always writes the same.
+Letter case and the punctuation around a word do not count.
 """
 
 import argparse
@@ -17,7 +18,6 @@ import torch
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import common
 import latent_gpt2 as pixels
 
@@ -59,7 +59,7 @@ def write(model: pixels.LatentGPT2, prompts: list[Tensor], count: int, device: t
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.error = lambda message: common.fail(f"{message} (--help lists the flags)")  # type: ignore[method-assign]
+    parser.error = common.fail  # type: ignore[method-assign]
     parser.add_argument("model", help="a folder of stage 1 or 2, such as RUN/final")
     parser.add_argument("data", help="rows with a field `text`")
     parser.add_argument("--words", nargs="+", help="files or folders that hold the real words; by default the data")
@@ -90,9 +90,9 @@ def main() -> None:
         guesses += [first_word(reader.read(written[index].numpy())) for index in range(len(part))]
 
     right = [guess == answer != "" for guess, (_, answer) in zip(guesses, passages, strict=True)]
-    real = [guess in words for guess in guesses]
-    shares = {"accuracy": sum(right), "real_words": sum(real), "truncated": truncated}
-    print(json.dumps({"passages": len(passages)} | {name: n / len(passages) for name, n in shares.items()}))
+    real = [guess for guess in guesses if guess in words]
+    counts = {"accuracy": sum(right), "real_words": len(real), "distinct_words": len(set(real)), "truncated": truncated}
+    print(json.dumps({"passages": len(passages)} | {name: n / len(passages) for name, n in counts.items()}))
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def trained(assets, tmp_path_factory):
     folder = tmp_path_factory.mktemp("columns")
     (folder / "a.txt").write_text(TEXT * 60)
     flags = "--head columns --optim muon --from_scratch --max_steps 150 --lr 2e-2 --new_patches 12 --dropout 0"
-    flags += " --config_overrides n_layer=1,n_embd=64 --global_batch_size 2"
+    flags += " --config_overrides n_layer=1,n_embd=64 --global_batch_size 2 --max_valid_samples 5"
     Job("pixels", assets).run(folder, flags, "--train_data", folder / "a.txt", "--valid_data", folder / "a.txt")
     return folder
 
@@ -118,7 +118,13 @@ def test_lambada_is_scored_by_writing_the_last_word(trained, tmp_path):
     (tmp_path / "words.txt").write_text("A fox, brown.")
     argv = [trained / "final", data, "--limit", 4, "--words", tmp_path / "words.txt"]
     scores = json.loads(Ranks("run/pixel_lambada.py", argv).succeeds().out.splitlines()[-1])
-    assert scores == {"passages": 4, "accuracy": 3 / 4, "real_words": 3 / 4, "truncated": 1 / 4}
+    assert scores == {
+        "passages": 4,
+        "accuracy": 3 / 4,
+        "real_words": 3 / 4,
+        "distinct_words": 2 / 4,
+        "truncated": 1 / 4,
+    }
     Ranks("run/pixel_lambada.py", [tmp_path, data]).refuses("no pixel model")
 
 

@@ -84,7 +84,7 @@ def test_pixars_geometry_runs_and_start_up_names_what_draws_alike(assets, tmp_pa
     job = Job("pixels", assets, valid=False)
     data = ["--train_data", tmp_path / "a.txt", "--font_file", installed("DejaVuSans.ttf")]
     out = job.run(tmp_path / "run", "--dpi 80 --pixels_per_patch 8 --head columns --max_steps 1", *data).out
-    assert "draw alike: 'o' = '\u043e';" in out and len(metrics(tmp_path / "run")) == 1
+    assert "draw alike: 'o' = '\u043e'\n" in out and len(metrics(tmp_path / "run")) == 1
 
 
 def test_a_script_without_spaces_gets_a_template_for_each_character_and_no_score_of_words(assets, tmp_path):
@@ -145,3 +145,9 @@ def test_a_run_exports_its_own_alphabet_after_its_data_is_gone(assets, tmp_path)
     export = job.run(run, "--resume --max_steps 0 --train_data", data)
     assert "--train_data cannot be read" in export.out and not export.err
     assert set(pixels.read_saved(str(run / "final")).alphabet) == set("XYZ ")
+
+
+@pytest.mark.parametrize("flags", ["", "--binary"])
+def test_an_untrained_plain_head_is_not_legible(flags, assets, tmp_path):
+    Job("pixels", assets).run(tmp_path, f"--max_steps 0 --new_patches 12 {flags}")
+    assert metrics(tmp_path, "legibility")[0]["legibility"] < 0.05
