@@ -16,6 +16,7 @@ def main() -> None:
         parser.add_argument(name)
     for name, kind in (("length", int), ("batch_size", int), ("max_steps", int), ("lr", float)):
         parser.add_argument(f"--{name}", type=kind, required=True)
+    parser.add_argument("--seed", type=int, default=42)
     options = parser.parse_args()
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     model = st.SentenceTransformer(options.model, config_kwargs=no_dropout)
@@ -29,6 +30,7 @@ def main() -> None:
         learning_rate=options.lr,
         warmup_steps=round(options.max_steps / 10),
         batch_sampler="no_duplicates",
+        seed=options.seed,
         save_strategy="no",
         report_to=[],
     )
