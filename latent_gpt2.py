@@ -3,8 +3,8 @@
 Text is drawn as one long strip and cut into patches. A GPT-2 takes the patches in, and a head predicts the next one.
 The plain head predicts each pixel on its own, or each number of a latent under a small frozen autoencoder (the coder),
 and so blends all possible next letters into mush. The mixture head weighs K learned patch templates, which suits one
-character a patch. The column head applies the chain rule inside the patch, eight pixels at a time, and writes in any
-font. Those two train on an exact likelihood.
+character a patch. The column head applies the chain rule inside the patch, with one 256-way softmax for each eight
+pixels, and writes in any font. The mixture and column heads train on an exact likelihood.
 Stage 0 trains the coder, stage 1 the layers around a frozen GPT-2, and stage 2 the GPT-2 with them.
 Tai, Liao, Suglia and Vergari, 2024 (PIXAR): https://arxiv.org/abs/2401.03321
 
@@ -155,7 +155,8 @@ class PatchEmbedding(nn.Module):
     """A linear layer that, after `start_from`, learns at the pace of a token table.
 
     Adam moves every weight by about the learning rate, and a patch lights dozens of inputs where a token lights one. As
-    they are, patches would soon drown the position embedding, so they are centred and scaled to a sum of two.
+    they are, patches would soon drown the position embedding, so they are centred, and scaled until their absolute
+    values sum to about two.
     """
 
     def __init__(self, size: int, width: int) -> None:
@@ -236,7 +237,7 @@ class ColumnHead(nn.Module):
         self.height, self.patch_width = height, patch_width
         self.inner = inner = min(width, 256)  # the head runs once a column, so it must stay small
         self.byte_sizes = [min(8, height - top) for top in range(0, height, 8)]  # the last may have fewer pixels
-        self.encoder = nn.Sequential(nn.Linear(height * height, inner), nn.ReLU())
+        self.encoder = nn.Sequential(nn.Linear(height * height, inner), nn.ReLU())  # of a window, for the GPT-2 too
         self.from_window = nn.Linear(inner, inner)
         self.from_state = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, inner))  # a pretrained state is large
         self.places = nn.Parameter(torch.zeros(patch_width, inner))
@@ -251,7 +252,8 @@ class ColumnHead(nn.Module):
         """The window that ends with each column (B, T, W, H * H). Before the strip, all is blank."""
         H = self.height
         pixels = F.pad(patches.flatten(1), ((H - 1) * H, 0))
-        return pixels.unfold(1, H * H, H).unflatten(1, (-1, self.patch_width))
+        windows = pixels.unfold(1, H * H, H)  # pixels are stored column by column, so a step of H is one column
+        return windows.unflatten(1, (-1, self.patch_width))
 
     def logits(self, column: Tensor, above: Sequence[Tensor]) -> Tensor:
         """For a column's next byte, given what is known of the column (..., D) and the values of the bytes above."""
@@ -265,6 +267,7 @@ class ColumnHead(nn.Module):
         columns = self.mix(self.from_state(hidden)[:, :, None] + self.places + self.from_window(before))  # (B, T, W, D)
         pixels = target.long().unflatten(-1, (self.patch_width, self.height))  # (B, T, W, H)
         shifts = torch.arange(self.height, device=target.device) % 8
+        # Each byte as a number from 0 to 255, with its top pixel as the lowest bit.
         values = [byte.sum(dim=-1) for byte in (pixels << shifts).split(8, dim=-1)]  # each (B, T, W)
         losses = []
         for index, value in enumerate(values):
@@ -288,7 +291,10 @@ class ColumnHead(nn.Module):
 
 
 class ColumnGPT2(LatentGPT2):
-    """The GPT-2 reads the head's encoded windows, pooled over each patch, so a letter looks alike wherever it falls."""
+    """The GPT-2 reads the maximum of a patch's encoded windows.
+
+    One window ends at each column and the maximum ignores which, so a letter looks alike wherever it falls.
+    """
 
     def __init__(self, backbone: Any, head: ColumnHead) -> None:
         super().__init__(backbone, head, coder=None, size=head.inner, binary=True)
@@ -296,7 +302,7 @@ class ColumnGPT2(LatentGPT2):
     def forward(self, patches: Tensor) -> Tensor:
         encoded = self.head.encoder(self.head.windows(patches))  # (B, T, W, D)
         hidden = self.states(encoded.amax(dim=2)[:, :-1])
-        # A column is predicted from the window that ends one column earlier.
+        # A column is predicted from the window that ends one column earlier. What wraps lands in the unscored patch 0.
         before = encoded.flatten(1, 2).roll(1, dims=1).view_as(encoded)
         return self.head.loss(hidden, before[:, 1:], patches[:, 1:])
 
@@ -385,7 +391,7 @@ def main() -> None:
     train, valid = _load_splits(cfg, renderer)
 
     # The run. In stage 0 the model is a Coder, and otherwise a LatentGPT2.
-    world = common.join_ranks(cfg, tf32=cfg.head != "mixture")  # TF32 would blur a likelihood
+    world = common.join_ranks(cfg, tf32=cfg.head != "mixture")  # TF32 would blur the mixture's cancelling sums
     stop = common.StopFlag()
     checkpoints = _open_run(cfg, world, renderer, saved, train, valid)
     alphabet = _alphabet_of_run(cfg, checkpoints, train)
@@ -1124,8 +1130,8 @@ def _settle_flags(cfg: Config) -> None:
     cfg.output_dir = cfg.output_dir or os.path.join("out", cfg.exp_type or "latent_gpt2")
     cfg.at_least(1, "font_size")
     cfg.at_least(2, ("latent_dim", "pixels_per_patch", "max_seq_length"))
-    for name in ("pixels_per_patch", "patch_width", "mp_workers"):
-        require((getattr(cfg, name) or 0) <= 256, f"--{name} must be at most 256")
+    for name, most in (("pixels_per_patch", 512), ("patch_width", 4096), ("mp_workers", 1024)):
+        require((getattr(cfg, name) or 0) <= most, f"--{name} must be at most {most:,}")
     for name in ("templates", "latent_dim", "max_seq_length"):
         require(getattr(cfg, name) <= 65_536, f"--{name} must be at most 65,536")
     ranks = int(os.environ.get("WORLD_SIZE", 1))
@@ -1173,7 +1179,10 @@ def _alphabet_of_run(cfg: Config, checkpoints: common.Checkpoints, train: Any) -
     for name in ("final", "best"):  # a checkpoint of format 1 lacks them
         with suppress(OSError, ValueError, KeyError):
             return json.loads(Path(cfg.output_dir, name, "pixels.json").read_text())["alphabet"]
-    return train.alphabet if train else string.ascii_letters + string.digits + string.punctuation
+    if train:
+        return train.alphabet
+    common.say("notice: the run's alphabet is unknown, so the export reads only ASCII; --train_data would supply it")
+    return string.ascii_letters + string.digits + string.punctuation
 
 
 if __name__ == "__main__":

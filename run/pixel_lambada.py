@@ -22,7 +22,7 @@ import common
 import latent_gpt2 as pixels
 
 BATCH = 32
-LONGEST = "m" * 12  # the model writes as many patches as this takes, which is room for any usual word
+LONGEST = "incomprehensibilities, "  # the model writes as many patches as this takes, which is room for any usual word
 
 
 def first_word(text: str) -> str:
@@ -76,6 +76,9 @@ def main() -> None:
     reader = pixels.build_reader(renderer, saved.alphabet)
     if reader is None:
         common.fail(f"{args.model} writes a script that the reader cannot read; give a model of English")
+    missing = set(renderer.missing({c for context, _ in passages for c in context}))
+    if boxed := sum(not missing.isdisjoint(context) for context, _ in passages):
+        common.say(f"notice: {boxed:,} passages hold characters that the model's font lacks: {sorted(missing)[:10]}")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = pixels.build_model(cfg, pixels.backbone_config(cfg, saved), renderer.patch_pixels, saved, None)
     model.eval().to(device)

@@ -21,6 +21,7 @@ VARIANTS = {
     "t5-fsdp": ("t5", "--strategy fsdp"),
     "pixels": ("pixels", "--best_save_freq 3 --mp_workers 2"),
     "pixels-mixture": ("pixels", "--binary --monospace --head mixture --templates 16"),
+    "pixels-columns": ("pixels", "--head columns --optim muon --gradient_checkpointing"),
     "pixels-coder": ("pixels", "--stage 0 --monospace"),
 }
 THREE_RANKS = ("grad_cache", "gpt2-agd", "t5", "pixels")
