@@ -394,7 +394,7 @@ def main() -> None:
     world = common.join_ranks(cfg, tf32=cfg.head != "mixture")  # TF32 would blur the mixture's cancelling sums
     stop = common.StopFlag()
     checkpoints = _open_run(cfg, world, renderer, saved, train, valid)
-    alphabet = _alphabet_of_run(cfg, checkpoints, train)
+    alphabet = _alphabet_of_run(cfg, checkpoints, saved, train)
     model = _model_for_training(cfg, config, world, renderer, saved, train)
     wrapped = common.replicate(model, world)
     parameters = [p for p in model.parameters() if p.requires_grad]
@@ -536,7 +536,8 @@ class Reader:
 
     def __init__(self, renderer: Renderer, alphabet: str) -> None:
         self.height, self.monospace = renderer.height, renderer.monospace
-        drawn = {renderer.draw(c): c for c in reversed(" " + alphabet.replace("\n", ""))}
+        inked = [c for c in alphabet if c != "\n" and any(renderer.draw(c))]  # the others would be read into any gap
+        drawn = {renderer.draw(c): c for c in reversed([" ", *inked])}
         drawn[b"\xff" * renderer.patch_pixels] = "\n"
         if not self.monospace:
             drawn[bytes(self.height)] = ""  # one blank column, so that glyphs can fill a strip of any length
@@ -552,6 +553,8 @@ class Reader:
 
         If the strip may start or end inside a glyph, say so, and the width of the widest is left unread there.
         """
+        if len(patches) == 0:
+            return ""
         if self.monospace:
             return self._spell(patches, self._distances(patches).argmin(axis=1))
         columns, widest = patches.reshape(-1, self.height), self.widths.max()
@@ -700,7 +703,8 @@ class Strips(common.Cache):
         if missing:
             named = ", ".join(f"{c!r} x {characters[c]:,}" for c in missing[:10])
             problem = f"{flag_name}: the font lacks {len(missing):,} characters, {share:.2%} of the text ({named})"
-            require(share <= cfg.max_missing_share, f"{problem}; give a --font_file that has them")
+            cure = "give a --font_file that has them" + (", to a new model" if renderer.pinned else "")
+            require(share <= cfg.max_missing_share, f"{problem}; {cure}")
             common.say(f"notice: {problem}")
         shaped = sum(count for c, count in characters.items() if NEEDS_SHAPING.match(c)) / self.characters
         can_shape = cfg.monospace or features.check("raqm") or shaped <= cfg.max_missing_share
@@ -1064,7 +1068,8 @@ def evaluate(model: Any, train: Strips, valid: Strips, step: int, cfg: Config, w
     """Scores, and a picture that is also saved in pictures/."""
     model.eval()
     scores = validation_scores(model, valid, train.sample().to(world.device), cfg, world)
-    reader = build_reader(train.renderer, train.alphabet + valid.alphabet)
+    of_earlier_stages = "".join(train.renderer.pinned)
+    reader = build_reader(train.renderer, train.alphabet + valid.alphabet + of_earlier_stages)
     drawn, is_text = valid.draw(range(0, len(valid), math.ceil(len(valid) / 32)))
     strips = torch.from_numpy(drawn).to(world.device) / 255
     torch.manual_seed(cfg.seed)
@@ -1170,10 +1175,10 @@ def _open_run(
     return checkpoints
 
 
-def _alphabet_of_run(cfg: Config, checkpoints: common.Checkpoints, train: Any) -> str:
-    """The characters of the training data. Checkpoints keep them, since that data may be gone by an export."""
+def _alphabet_of_run(cfg: Config, checkpoints: common.Checkpoints, saved: Saved, train: Any) -> str:
+    """The characters of this stage and the earlier ones. Checkpoints keep them, since data may be gone by an export."""
     if not cfg.only_exports:
-        checkpoints.progress["alphabet"] = train.alphabet
+        checkpoints.progress["alphabet"] = "".join(dict.fromkeys(saved.alphabet + train.alphabet))
     if "alphabet" in checkpoints.progress:
         return checkpoints.progress["alphabet"]
     for name in ("final", "best"):  # a checkpoint of format 1 lacks them

@@ -221,3 +221,19 @@ def test_blanks_and_fragments_do_not_flatter_the_scores():
 def test_the_launch_is_checked(assets, tmp_path):
     Job("pixels", assets).start(tmp_path, "--num_node 4").refuses("--num_node", "1")
     Job("pixels", assets).start(tmp_path, "--num_gpu_per_node 4", ranks=2).refuses("--num_gpu_per_node", "2")
+
+
+def test_a_later_stage_keeps_the_alphabet_of_the_earlier(assets, tmp_path):
+    job = Job("pixels", assets, valid=False)
+    (tmp_path / "a.txt").write_text("Zzz " * 9)
+    job.run(tmp_path / "1", "--max_steps 0")
+    job.run(tmp_path / "2", "--max_steps 0 --train_data", tmp_path / "a.txt", "--backbone_path", tmp_path / "1/final")
+    first, second = (pixels.read_saved(tmp_path / name / "final").alphabet for name in "12")
+    assert set(second) == {*first, "Z", "z"} and len(first) > 15
+
+
+def test_a_glyph_with_no_ink_is_never_read():
+    drawing = renderer(binary=True)
+    drawing.pinned["_"] = bytes(2 * drawing.height)
+    reader = pixels.Reader(drawing, "_no")
+    assert [reader.read(drawing.patches(text) / 255) for text in ("no", "no on", "")] == ["no", "no on", ""]
