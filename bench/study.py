@@ -76,7 +76,7 @@ def t5(books: Path, folder: Path) -> None:
     ids = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     T5Config(tie_word_embeddings=False, dropout_rate=0.0, **shape, **ids).save_pretrained(folder / "model")
     shared = "--from_scratch --source_max_token_len 64 --global_batch_size 16 --max_steps 400 --min_lr 1e-5"
-    plans = {"adafactor": (3e-3, 1e-2, 3e-2), "adamw_rms": (2e-2, 5e-2, 1e-1)}
+    plans = {"adafactor": (1e-3, 3e-3, 1e-2, 3e-2), "adamw_rms": (2e-2, 5e-2, 1e-1)}
     runs = {f"{name}-{lr}": f"{shared} --optimizer {name} --lr {lr}" for name in plans for lr in plans[name]}
     print("| Optimiser and rate | Final `valid_loss` |\n|---|---:|")
     for name, rows in train_all(folder, runs, "t5_span.py").items():
