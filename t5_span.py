@@ -649,7 +649,7 @@ def export(t5: Any, tokenizer: Any, cfg: Config, name: str) -> None:
 
     @common.on_rank_zero
     def write() -> None:
-        is_tied = shares_head(t5.config)
+        is_tied = shares_head(t5.config) and "lm_head.weight" not in weights
         if not is_tied and "lm_head.weight" not in weights:
             weights["lm_head.weight"] = weights["shared.weight"].clone()
         with common.whole_folder(Path(cfg.output_dir, name)) as folder:
