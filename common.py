@@ -1047,7 +1047,8 @@ def load_config(cfg: Flags) -> Any:
             before, after = kind(**declared), kind(**declared | overrides).to_dict()
             for name in overrides:
                 require(hasattr(before, name), f"--config_overrides: {name!r} is no setting of this model")
-            settings |= {name: value for name, value in after.items() if value != before.to_dict().get(name)}
+            was = before.to_dict()
+            settings |= {name: value for name, value in after.items() if value != was.get(name)}
         config = kind.from_dict(settings | overrides)
     for name, value in config.to_dict().items():
         is_rate = re.search("dropout|pdrop", name) and type(value) in (int, float)
@@ -1131,9 +1132,10 @@ def save_model(model: Any, tokenizer: Any, cfg: Flags, folder: Path, weights: di
     """A Hugging Face folder, with the source's own tokenizer files, and its dropout in place of this run's."""
     model.save_pretrained(folder, state_dict=weights)
     update_json(folder / "config.json", cfg.source_settings)
-    for name, content in getattr(tokenizer, "source_files", {}).items():
-        (folder / name).write_bytes(content)
-    if tokenizer is not None and not hasattr(tokenizer, "source_files"):
+    if hasattr(tokenizer, "source_files"):
+        for name, content in tokenizer.source_files.items():
+            (folder / name).write_bytes(content)
+    elif tokenizer is not None:
         tokenizer.save_pretrained(folder)
 
 

@@ -745,7 +745,7 @@ def adopt_model(cfg: Config, full_length: bool = False) -> tuple[Any, Any]:
     origin = "a plain encoder" if source.is_plain else f"a sentence-transformers model ({kinds})"
     settings = common.describe({name: getattr(cfg, name) for name in defaults})
     common.say(f"{cfg.model_name_or_path} is {origin}; {settings}")
-    return config, load_tokenizer(cfg, config)
+    return config, _fit_tokenizer(tokenizer, cfg, config)
 
 
 def _end_every_text(tokenizer: Any) -> None:
@@ -763,7 +763,11 @@ def _end_every_text(tokenizer: Any) -> None:
 
 
 def load_tokenizer(cfg: Config, config: Any) -> Any:
-    tokenizer = common.load_tokenizer(cfg, config)
+    return _fit_tokenizer(common.load_tokenizer(cfg, config), cfg, config)
+
+
+def _fit_tokenizer(tokenizer: Any, cfg: Config, config: Any) -> Any:
+    """Set it up for this run's source and pooling, and check the lengths."""
     tokenizer.padding_side = "right"  # as in training: padding on the left would move the first token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if _source(cfg).files[_ENCODER_FILE].get("do_lower_case"):
