@@ -734,6 +734,8 @@ class Columns:
     def assign(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
         """The part of `row` that has a role. An entry of --fields holds for the rows that have a column of it."""
         chosen, used = dict[str, Any](), set[str]()
+        dotted = (name for _, _, needs in self.named for name in needs if name.partition(".")[0] in row)
+        row = {name: functools.reduce(_inside, name.split("."), row) for name in dotted} | row
         for role, value, needs in self.named:
             if row.keys().isdisjoint(needs):
                 continue
@@ -759,6 +761,12 @@ class Columns:
 
     def rows(self, path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
         return ((where, self.assign(where, row)) for where, row in read_rows(path, encoding))
+
+
+def _inside(value: Any, key: str) -> Any:
+    if isinstance(value, list):
+        return [_inside(item, key) for item in value]
+    return value.get(key) if isinstance(value, dict) else None
 
 
 def _cell(where: str, row: dict[str, Any], name: str) -> str:

@@ -154,8 +154,8 @@ class Chunk(NamedTuple):
     padded: bool = True  # if not, attention needs no mask
 
 
-def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk) -> Tensor:
-    """The states (C, T, D) pooled to unit vectors (C, D)."""
+def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk, normalize: bool = True) -> Tensor:
+    """The states (C, T, D) pooled to vectors (C, D)."""
     (C, T), device = chunk.ids.shape, chunk.ids.device
     mask = torch.arange(T, device=device) < chunk.lengths[:, None]  # (C, T)
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -169,7 +169,7 @@ def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk) -> Tensor:
         pooled = states[torch.arange(C, device=device), chunk.lengths - 1]
     if hasattr(model, "dense_layers"):  # some sentence-transformers models end in these
         pooled = model.dense_layers(pooled)
-    return F.normalize(pooled, dim=-1)
+    return F.normalize(pooled, dim=-1) if normalize else pooled
 
 
 def share(embeddings: Tensor, places: Tensor, texts: int) -> Tensor:
@@ -732,7 +732,7 @@ def _read_source(model: str, as_plain: bool) -> _Source:
     return source
 
 
-def _source(cfg: Config) -> _Source:
+def source_of(cfg: Config) -> _Source:
     """The first release read every model as a plain one, and its runs stay so."""
     return _read_source(cfg.model_name_or_path, as_plain=cfg.begun_in == 1)
 
@@ -756,7 +756,7 @@ def _positions(cfg: Config, config: Any) -> float:
 
 def _stated_length(cfg: Config, config: Any, tokenizer: Any) -> float:
     """Where the source truncates."""
-    stated = _source(cfg).files[_ENCODER_FILE].get("max_seq_length") or tokenizer.model_max_length
+    stated = source_of(cfg).files[_ENCODER_FILE].get("max_seq_length") or tokenizer.model_max_length
     return min(stated, _positions(cfg, config))
 
 
@@ -765,7 +765,7 @@ def adopt_model(cfg: Config, full_length: bool = False) -> tuple[Any, Any]:
 
     Its length only lowers the default lengths. With `full_length` it replaces them, up to 8,192, or 512 if it has none.
     """
-    source, config = _source(cfg), common.load_config(cfg)
+    source, config = source_of(cfg), common.load_config(cfg)
     tokenizer = common.load_tokenizer(cfg, config)
     stated, encoder = _stated_length(cfg, config, tokenizer), source.files[_ENCODER_FILE]
     q_len, d_len = cfg.q_len, cfg.d_len
@@ -815,12 +815,12 @@ def _fit_tokenizer(tokenizer: Any, cfg: Config, config: Any) -> Any:
     """Set it up for this run's source and pooling, and check the lengths."""
     tokenizer.padding_side = "right"  # as in training: padding on the left would move the first token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if _source(cfg).files[_ENCODER_FILE].get("do_lower_case"):
+    if source_of(cfg).files[_ENCODER_FILE].get("do_lower_case"):
         require(tokenizer.is_fast, f"{cfg.model_name_or_path}: do_lower_case needs a tokenizer.json; convert it")
         backend = tokenizer.backend_tokenizer
         others = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
-    if cfg.pooling == "last" and _source(cfg).is_plain and cfg.begun_in != 1:
+    if cfg.pooling == "last" and source_of(cfg).is_plain and cfg.begun_in != 1:
         _end_every_text(tokenizer)
     least, most = tokenizer.num_special_tokens_to_add() + 1, _positions(cfg, config)
     for name, length in (("q_len", cfg.q_len), ("d_len", cfg.d_len)):
@@ -830,7 +830,7 @@ def _fit_tokenizer(tokenizer: Any, cfg: Config, config: Any) -> Any:
 
 def _dense_layer(cfg: Config, path: str, width: int) -> nn.Sequential:
     """A Dense module of sentence-transformers, with its weights under their own names."""
-    settings, layer = _source(cfg).files[f"{path}/config.json"], nn.Sequential()
+    settings, layer = source_of(cfg).files[f"{path}/config.json"], nn.Sequential()
     activation = settings.get("activation_function", "torch.nn.Tanh")
     require(activation.startswith("torch.nn."), f"{cfg.model_name_or_path}: {path} needs the code of {activation}")
     with common.loading(cfg):
@@ -887,7 +887,7 @@ def build_model(cfg: Config, config: Any, world: World) -> Any:
     if cfg.lora_rank:
         _add_adapters(model, cfg.lora_rank)
     layers, width = nn.Sequential(), config.hidden_size
-    for path in _source(cfg).paths("Dense"):
+    for path in source_of(cfg).paths("Dense"):
         layers.append(_dense_layer(cfg, path, width))
         width = layers[-1].linear.out_features  # type: ignore[union-attr]
     if layers:
@@ -970,19 +970,21 @@ def _say_if_no_better(progress: dict[str, Any], cfg: Config) -> None:
 
 
 @torch.no_grad()
-def embed_texts(model: Any, tokenizer: Any, texts: list[str], kind: str, cfg: Config, world: World) -> Tensor:
-    """Unit vectors (len(texts), D) of the `kind` "query" or "document", computed on this rank alone."""
+def embed_texts(
+    model: Any, tokenizer: Any, texts: list[str], kind: str, cfg: Config, world: World, normalize: bool = True
+) -> Tensor:
+    """Vectors (len(texts), D) of the `kind` "query" or "document", computed on this rank alone."""
     prefix, length = (cfg.query_prefix, cfg.q_len) if kind == "query" else (cfg.document_prefix, cfg.d_len)
     ids = [np.array(ids) for ids, _ in _token_ids(tokenizer, texts, prefix, length)]
     as_queries = replace(cfg, q_len=length, chunk_sizes=[cfg.chunk_sizes[0 if kind == "query" else -1]])
     chunks = make_chunks(Batch(ids, [], []), as_queries, world._replace(rank=0, size=1), model.config.pad_token_id or 0)
-    vectors = torch.cat([embed(model, cfg.pooling, world.dtype, chunk) for chunk in chunks])
+    vectors = torch.cat([embed(model, cfg.pooling, world.dtype, chunk, normalize) for chunk in chunks])
     return vectors[torch.cat([chunk.places for chunk in chunks]).argsort()]
 
 
 def _export_files(model: Any, tokenizer: Any, cfg: Config) -> dict[str, Any]:
     """The source's files for sentence-transformers, changed only where this run's flags differ from them."""
-    source = _source(cfg)
+    source = source_of(cfg)
     files = copy.deepcopy(source.files)
     encoder, about, pooling = files[_ENCODER_FILE], files[_MODEL_FILE], files[source.pooling_file]
     stated = _stated_length(cfg, model.config, tokenizer)
@@ -1016,7 +1018,7 @@ def _export_files(model: Any, tokenizer: Any, cfg: Config) -> dict[str, Any]:
 @common.on_rank_zero
 def export(model: Any, tokenizer: Any, cfg: Config, name: str) -> None:
     """A Hugging Face folder, with the small files that tell sentence-transformers how to pool and normalise."""
-    source = _source(cfg)
+    source = source_of(cfg)
     encoder = _merged(model, cfg) if cfg.lora_rank else model
     weights = {key: weight for key, weight in encoder.state_dict().items() if not key.startswith("dense_layers.")}
     with common.whole_folder(Path(cfg.output_dir, name)) as folder:
