@@ -46,6 +46,7 @@ import transformers
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 from transformers.hf_argparser import HfArg, HfArgumentParser
 from transformers.masking_utils import eager_mask, sdpa_mask
@@ -239,12 +240,13 @@ def micro_batches(batch: Sequence[T], size: int, world: World) -> list[tuple[lis
     return list(zip(batched(rows, size), weights.split(size), strict=True))
 
 
-def learning_rate(step: int, steps: int, warmup: float, peak: float, floor: float) -> float:
-    """Linear warm-up, already above zero at step 1; then a cosine that reaches `floor` at the last step."""
+def learning_rate(step: int, steps: int, warmup: float, peak: float, floor: float, cooldown: float = 1.0) -> float:
+    """Linear warm-up, already above zero at step 1; the peak; then over the `cooldown` a cosine down to `floor`."""
     warmup = round(warmup * steps if warmup < 1 else warmup)
     if step <= warmup:
         return peak * step / warmup
-    angle = math.pi * (step - warmup - 1) / max(1, steps - warmup - 1)
+    held_until = max(warmup, steps - round(cooldown * steps if cooldown <= 1 else cooldown))
+    angle = math.pi * max(0, step - held_until - 1) / max(1, steps - held_until - 1)
     return floor + (peak - floor) * (1 + math.cos(angle)) / 2
 
 
@@ -254,6 +256,20 @@ def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[dict
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
         {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
     ]
+
+
+def adamw_and_muon(model: nn.Module, cfg: Any, world: World, for_muon: nn.Module | None, eps: float = 1e-8) -> list:
+    """Muon for the matrices of the linear layers in `for_muon`, a part of the model, and AdamW for all else."""
+    layers = [] if for_muon is None else for_muon.modules()
+    weights = (layer.weight for layer in layers if isinstance(layer, nn.Linear | transformers.Conv1D))
+    matrices = dict.fromkeys(weight for weight in weights if weight.requires_grad)
+    groups = decay_groups((p for p in model.parameters() if p not in matrices), cfg.weight_decay)
+    adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=eps, fused=True)
+    if not matrices:
+        return [adamw]
+    muon = torch.optim.Muon if has_bf16(world.device) else _MuonInFp32
+    # This scaling lets Muon share AdamW's rate, and does not mind that GPT-2 stores its matrices transposed.
+    return [adamw, muon(list(matrices), weight_decay=cfg.weight_decay, adjust_lr_fn="match_rms_adamw")]
 
 
 def due(step: int, every: int, steps: int) -> bool:
@@ -1084,6 +1100,18 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 
 
+class _MuonInFp32(torch.optim.Muon):
+    """Muon casts to bf16 to orthogonalise. Hardware without bf16 is tens of times faster if that cast only copies."""
+
+    class _NoCast(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return args[0].clone() if function is Tensor.bfloat16 else function(*args, **(kwargs or {}))
+
+    def step(self, closure: Any = None) -> Any:
+        with self._NoCast():
+            return super().step(closure)
+
+
 def keep_freed_memory() -> None:
     """glibc gives freed tensors back to the system, and mapping their pages anew takes a fifth of a CPU's step."""
     mmap_threshold, trim_threshold, libc = -3, -1, ctypes.CDLL(None)
@@ -1234,7 +1262,8 @@ def pick_attention(cfg: Flags, config: Any, world: World, length: int | None) ->
     code = vars(sys.modules[model_class.__module__])
     # On short rows a CPU's fused bf16 kernel takes two or three times as long as eager attention. But that rounds its
     # scores to bf16, and a trained GPT-2's pass 128, where they would go in steps of 1.
-    needs_precision = config.model_type == "gpt2" and (not cfg.from_scratch or config.reorder_and_upcast_attn)
+    is_trained_decoder = not cfg.from_scratch and (length or config.model_type == "gpt2")
+    needs_precision = is_trained_decoder or getattr(config, "reorder_and_upcast_attn", False)
     eager_suits = not needs_precision and (length or 0) <= 600
     eager = world.device.type == "cpu" and world.dtype == torch.bfloat16 and eager_suits
     if not {"ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"} <= code.keys() or not model_class._supports_sdpa:

@@ -1,4 +1,4 @@
-"""Pre-train GPT-2 with no dropout, random dropout, or Adversarial Gumbel Dropout (AGD).
+"""Pre-train a causal model: GPT-2 with no, random or Adversarial Gumbel Dropout (AGD), or a newer family.
 
 Random dropout hides features blindly. In AGD a small generator looks at each token's activation and learns which
 features the model would miss most. It may choose where to drop but not how much, so the three arms compare fairly.
@@ -11,7 +11,7 @@ Jang, Gu and Poole, 2017: https://arxiv.org/abs/1611.01144
         # on the built-in sample, valid_loss falls from about 10.8 to 8.8
     torchrun --nproc_per_node=4 gpt2_pretrain.py --train_data train.bin --valid_data val.bin --compile
 
-Shapes: B windows, T tokens, D model width. A site is a place in the model where features are dropped.
+Shapes: B windows, T tokens, D model width, V vocabulary. A site is a place in the model where features are dropped.
 """
 
 import functools
@@ -19,8 +19,8 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -30,7 +30,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 import common
 from common import Amount, Count, Share, Size, World, flag, require
@@ -38,11 +38,11 @@ from common import Amount, Count, Share, Size, World, flag, require
 
 @dataclass
 class Config(common.Flags):
-    model_name_or_path: str = flag("gpt2", "a GPT-2 of any size, by name or folder")
+    model_name_or_path: str = flag("gpt2", "a causal model, such as GPT-2, Llama or Qwen3, by name or folder")
     from_scratch: bool = flag(True, "take the model's shape, and not its weights")
     output_dir: str = flag("out/gpt2_pretrain", "where the run's files go")
     lambada_data: str = flag("", "LAMBADA as JSON Lines, to score in every evaluation")
-    block_size: Size = flag(None, "tokens in a window; by default all the model's positions")
+    block_size: Size = flag(None, "tokens in a window; by default all of a GPT-2's positions, and else up to 1,024")
     max_epochs: Amount = flag(1.0, "length of the run, where --max_steps is not given")
     global_batch_size: Size = flag(32, "windows in a step, over all ranks")
     micro_batch_size: Size = flag(4, "windows in one pass of one rank")
@@ -53,14 +53,16 @@ class Config(common.Flags):
     beta2: Share = flag(0.95, "AdamW's second beta")
     weight_decay: float = flag(0.1, "decay of matrices; biases and norms have none")
     dropout_mode: Literal["none", "random", "agd"] = flag("random", "the arm of the study")
-    dropout: float = flag(0.1, "share of features dropped")
+    dropout: float = flag(0.1, "share of features dropped; other families than GPT-2 keep their own by default")
     gen_lr: Amount = flag(3e-4, "learning rate of AGD's generator")
     gen_steps: Count = flag(0, "further passes over each batch that train the generator alone")
     gen_entropy: Amount = flag(0.1, "weight of the generator's bonus for entropy; less makes it bolder")
+    cooldown: Amount = flag(1.0, "hold the peak rate, and fall only over this last share of the run; above 1, steps")
+    fast_loss: bool = field(default=True, init=False)  # whether HeadLoss stands in for `plain_loss`; a trial decides
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_flags(self)
+        require(self.dropout_mode != "agd" or 0 < self.dropout <= 0.5, "AGD needs a --dropout above 0 and up to 0.5")
 
 
 # ---------------------------------------------------------------- The method
@@ -165,17 +167,16 @@ class AdversarialDropout(nn.Module):
             token_weight = self.site.new_full((), 1 / math.prod(x.shape[:-1]))
         entropy_weight = token_weight * (self.generator.entropy_weight / self.generator.features)
         priors = self.priors.clone()  # `observe` may be called before the backward pass
-        solved: list[Tensor] = []  # empty in the first run of `drop`; the second finds the shift here
 
-        def drop(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def drop(x: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
             logits = self.generator(x.detach(), self.site, priors)
-            shift = solved[0] if solved else _budget_shift(logits.detach(), self.rate)
             mask = AdversarialMask.apply(logits, logistic_noise(logits), self.rate, entropy_weight, shift)
-            return x * mask.to(x.dtype) / (1 - self.rate), mask.detach(), shift
+            return x * mask.to(x.dtype) / (1 - self.rate), mask.detach()
 
-        # To keep only x in memory, the backward pass runs `drop` again, with the same noise.
-        output, mask, shift = checkpoint(drop, x, use_reentrant=False)
-        solved.append(shift)
+        # To keep only x in memory, the backward pass runs `drop` again, with the same noise and the same small shift.
+        with torch.no_grad():
+            shift = _budget_shift(self.generator(x.detach(), self.site, priors), self.rate)
+        output, mask = checkpoint(drop, x, shift, use_reentrant=False)
         self.dropped = 1 - mask.reshape(len(mask), -1).mean(dim=1)
         return output
 
@@ -204,25 +205,38 @@ def install_adversary(gpt2: Any, rate: float, entropy_weight: float = ENTROPY_WE
 # ---------------------------------------------------------------- The loss of a batch
 
 
-def hidden_states(gpt2: Any, windows: Tensor, dtype: torch.dtype) -> Tensor:
-    """From windows (B, T + 1), the states (B, T, D) that predict windows[:, 1:]. That is the only shift."""
+def plain_loss(model: Any, windows: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """The summed cross-entropy of `windows` (B, T + 1), each with its weight (B,). To change the loss, edit this."""
     with torch.autocast(windows.device.type, dtype, enabled=dtype != torch.float32):
-        return gpt2.transformer(windows[:, :-1].contiguous(), use_cache=False).last_hidden_state
+        logits = model(windows[:, :-1].contiguous(), use_cache=False).logits.float()  # (B, T, V)
+    targets = windows[:, 1:]  # this is the only shift
+    losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)  # (B, T)
+    return (losses * weights[:, None]).sum()
+
+
+def hidden_states(gpt2: Any, windows: Tensor, dtype: torch.dtype) -> Tensor:
+    """From windows (B, T + 1), the states (B, T, D) that predict windows[:, 1:]."""
+    with torch.autocast(windows.device.type, dtype, enabled=dtype != torch.float32):
+        return gpt2.base_model(windows[:, :-1].contiguous(), use_cache=False).last_hidden_state
 
 
 class NextTokenLoss(nn.Module):
-    """GPT-2 and its loss as one module, so that DDP sees the output layer used."""
+    """The model and its loss as one module, so that DDP sees the output layer used.
 
-    def __init__(self, gpt2: Any, dtype: torch.dtype) -> None:
+    The `fast` path keeps no logits. `main` takes it only where a trial shows that it equals `plain_loss`.
+    """
+
+    def __init__(self, gpt2: Any, dtype: torch.dtype, fast: bool = True) -> None:
         super().__init__()
-        self.gpt2, self.dtype = gpt2, dtype
+        self.gpt2, self.dtype, self.fast = gpt2, dtype, fast
 
     def forward(self, windows: Tensor, weights: Tensor) -> Tensor:
-        """The summed cross-entropy of `windows` (B, T + 1), each with its weight (B,)."""
+        if not self.fast:
+            return plain_loss(self.gpt2, windows, weights, self.dtype)
         hidden = hidden_states(self.gpt2, windows, self.dtype).flatten(0, 1)  # (B T, D)
-        targets = windows[:, 1:]
+        head, targets = self.gpt2.get_output_embeddings().weight, windows[:, 1:]
         weights = weights[:, None].expand_as(targets)
-        return common.HeadLoss.apply(hidden, self.gpt2.lm_head.weight, targets.flatten(), weights.flatten(), self.dtype)
+        return common.HeadLoss.apply(hidden, head, targets.flatten(), weights.flatten(), self.dtype)
 
 
 class Batch(NamedTuple):
@@ -269,8 +283,8 @@ def main() -> None:
     sites = install_adversary(model, cfg.dropout, cfg.gen_entropy) if cfg.dropout_mode == "agd" else {}
     gen_parameters = list(nn.ModuleList(sites).parameters())
     gen_optimizers = [torch.optim.AdamW(gen_parameters, cfg.gen_lr, fused=True)] if sites else []
-    _speed_up(model, cfg)
-    wrapped = common.replicate(NextTokenLoss(model, world.dtype), world)
+    _speed_up(model, tokenizer, cfg)
+    wrapped = common.replicate(NextTokenLoss(model, world.dtype, cfg.fast_loss), world)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
     checkpoints.attach(model, [*optimizers, *gen_optimizers], scaler)  # on a resume, this loads them
 
@@ -304,7 +318,7 @@ def main() -> None:
         grad_norm = nn.utils.clip_grad_norm_(parameters, max_norm).item()
         gen_grad_norm = nn.utils.clip_grad_norm_(gen_parameters, max_norm).item() if sites else 0.0
         common.require_finite(step, grad_norm + gen_grad_norm, scaler)
-        lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=min_lr)
+        lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=min_lr, cooldown=cfg.cooldown)
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
@@ -567,19 +581,32 @@ def _load_splits(cfg: Config, config: Any, tokenizer: Any) -> tuple[Any, Windows
     common.use_sample(cfg, "prose", common.sample_prose())
     train = None if cfg.only_exports else load(cfg.train_data, "--train_data")
     valid = load(cfg.valid_data, "--valid_data") if cfg.valid_data else None
-    lambada = load_lambada(cfg, tokenizer, config.n_positions) if cfg.lambada_data else None
+    lambada = load_lambada(cfg, tokenizer, _positions(config)) if cfg.lambada_data else None
     return train, valid, lambada
 
 
 # ---------------------------------------------------------------- The model
 
 
+def _positions(config: Any) -> int:
+    """Some families have no limit."""
+    return getattr(config, "max_position_embeddings", 2**24)
+
+
 def _load_config(cfg: Config) -> Any:
     """The model's config, which also settles --block_size."""
+    if cfg.dropout_mode == "none":
+        cfg.dropout = 0.0
     config = common.load_config(cfg)
-    require(config.model_type == "gpt2", f"--model_name_or_path must be a GPT-2, not a {config.model_type}")
-    cfg.block_size = cfg.block_size or config.n_positions
-    require(cfg.block_size <= config.n_positions, f"--block_size must be at most the model's {config.n_positions}")
+    family, positions = config.model_type, _positions(config)
+    require(type(config) in MODEL_FOR_CAUSAL_LM_MAPPING, f"--model_name_or_path must be causal, not a {family}")
+    if family != "gpt2":
+        require(cfg.dropout_mode != "agd", f"--dropout_mode agd needs a GPT-2, not a {family}; use random or none")
+        cfg.block_size = cfg.block_size or min(positions, 1024)
+        if cfg.dropout and "dropout" not in cfg.given:
+            config.update(cfg.source_settings)
+    cfg.block_size = cfg.block_size or positions
+    require(cfg.block_size <= positions, f"--block_size must be at most the model's {positions}")
     return config
 
 
@@ -587,57 +614,95 @@ def build_model(cfg: Config, config: Any, world: World) -> Any:
     if "model_name_or_path" in cfg.given and "from_scratch" not in cfg.given and not cfg.begun_in:
         common.say("notice: starting from random weights; --from_scratch false loads the model's own")
     common.pick_attention(cfg, config, world, cfg.block_size)
-    config.attn_pdrop = 0.0  # in no arm: it would leave the fused kernel
-    config.embd_pdrop = config.resid_pdrop = 0.0 if cfg.dropout_mode == "none" else cfg.dropout
-    gpt2 = common.load_model(cfg, AutoModelForCausalLM, config)
-    for name, weight in gpt2.named_parameters():
-        if cfg.from_scratch and name.endswith("c_proj.weight"):  # as in the paper; some transformers releases skip it
+    is_gpt2 = config.model_type == "gpt2"
+    if is_gpt2:
+        config.attn_pdrop = 0.0  # in no arm: it would leave the fused kernel
+        config.embd_pdrop = config.resid_pdrop = 0.0 if cfg.dropout_mode == "none" else cfg.dropout
+    model = common.load_model(cfg, AutoModelForCausalLM, config)
+    for name, weight in model.named_parameters():
+        if is_gpt2 and cfg.from_scratch and name.endswith("c_proj.weight"):  # as in the paper; some releases skip it
             nn.init.normal_(weight, std=config.initializer_range / math.sqrt(2 * config.n_layer))
-    with common.trial(cfg, gpt2.to(world.device)):
+    with common.trial(cfg, model.to(world.device)):
         longest = torch.zeros(1, (cfg.block_size or 1) + 1, dtype=torch.int64, device=world.device)
-        hidden_states(gpt2, longest, world.dtype)
-    return gpt2
+        hidden_states(model, longest, world.dtype)
+        if not is_gpt2:
+            _require_next_token_loss(model)
+    return model
+
+
+def _require_next_token_loss(model: Any) -> None:
+    """Refuse a model that looks ahead, or whose own loss is another, such as one that also balances experts."""
+    ids = torch.tensor([[1, 2], [1, 3]], device=model.device)
+    output, name = model(ids, labels=ids), f"--model_name_or_path: this {type(model).__name__}"
+    first = output.logits[:, 0]
+    require((first[0] - first[1]).norm() <= 1e-5 * first.norm(), f"{name} sees later tokens; choose a causal model")
+    is_plain = output.loss.isclose(F.cross_entropy(first, ids[:, 1]), rtol=1e-4)
+    require(is_plain, f"{name} has a loss of its own, beyond the next token's cross-entropy; choose another model")
 
 
 def build_optimizers(gpt2: Any, cfg: Config, world: World) -> list[torch.optim.Optimizer]:
     """Call before the adversary is installed: it has an optimiser of its own."""
-    matrices = [p for p in gpt2.transformer.h.parameters() if p.ndim == 2] if cfg.optimizer == "muon" else []
-    taken = set(matrices)
-    groups = common.decay_groups((p for p in gpt2.parameters() if p not in taken), cfg.weight_decay)
-    adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
-    if not matrices:
-        return [adamw]
-    if not common.has_bf16(world.device):
-        common.say("notice: Muon orthogonalises in bf16, which this hardware lacks; its steps will be slow")
-    # This scaling lets Muon share AdamW's rate, and does not mind that GPT-2 stores its matrices transposed.
-    return [adamw, torch.optim.Muon(matrices, weight_decay=cfg.weight_decay, adjust_lr_fn="match_rms_adamw")]
+    return common.adamw_and_muon(gpt2, cfg, world, gpt2.base_model if cfg.optimizer == "muon" else None)
 
 
-def _speed_up(gpt2: Any, cfg: Config) -> None:
-    """Build no attention masks, since windows are never padded, and compile if that is asked for."""
-    common.skip_masks(gpt2.config)
+def _head_loss_suits(model: Any, end_of_text: int, length: int) -> bool:
+    """Whether the fast path gives the loss and gradients of `plain_loss`, on a few tokens and with no dropout."""
+    head, precision = model.get_output_embeddings().weight, torch.get_float32_matmul_precision()
+    windows = torch.randint(model.config.vocab_size, (2, min(length, 8) + 1), device=head.device)
+    windows[0, 1] = end_of_text  # which an edit may treat in its own way
+
+    def outcome(fast: bool) -> Tensor:
+        loss = NextTokenLoss(model, torch.float32, fast)(windows, head.new_tensor([1.0, 0.5]))
+        trained = [p for p in model.parameters() if p.requires_grad]
+        gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
+        return torch.stack([loss, *(gradient.norm(dim=-1).norm() for gradient in gradients)])
+
+    kept, head.data = head.data, torch.randn_like(head)  # fresh logits are too small for a soft cap to show
+    torch.set_float32_matmul_precision("highest")
+    model.base_model.eval()
+    plain, suits = outcome(fast=False), False
+    with suppress(RuntimeError):  # the states do not even fit the head
+        suits = bool(((outcome(fast=True) - plain).abs() <= 1e-4 * (plain.abs() + 1)).all())
+    model.train()
+    torch.set_float32_matmul_precision(precision)
+    head.data = kept
+    return suits
+
+
+def _speed_up(model: Any, tokenizer: Any, cfg: Config) -> None:
+    """Choose the path of the loss, build no needless masks, and compile if that is asked for."""
+    cfg.fast_loss = _head_loss_suits(model, _end_of_text(tokenizer) or 0, cfg.block_size)
+    path = "HeadLoss, which equals plain_loss here" if cfg.fast_loss else "plain_loss, since HeadLoss differs from it"
+    common.say(f"{type(model).__name__} with {model.num_parameters():,} parameters; the loss is {path}")
+    if model.config.model_type == "gpt2":  # windows are never padded, but other families may mask a sliding window
+        common.skip_masks(model.config)
     if not cfg.compile:
         return
     if cfg.dropout_mode == "agd":
-        common.compile_blocks(gpt2.transformer.drop)  # the one site outside the blocks
-    for block in gpt2.transformer.h:
-        if cfg.dropout_mode == "agd" and cfg.gradient_checkpointing:
+        common.compile_blocks(model.transformer.drop)  # the one site outside the blocks
+    if cfg.dropout_mode == "agd" and cfg.gradient_checkpointing:
+        for block in model.transformer.h:
             # A site records what it dropped, which a graph that has the recomputation inside it may not do.
             common.compile_blocks(block.attn)
             common.compile_blocks(block.mlp)
-        else:
-            common.compile_blocks(block)
+    else:
+        common.compile_blocks(model)
 
 
 # ---------------------------------------------------------------- Evaluation and export
 
 
+def _summed_loss(model: Any, windows: Tensor, cfg: Config, world: World) -> Tensor:
+    if not cfg.fast_loss:
+        return plain_loss(model, windows, windows.new_ones(len(windows)), world.dtype)
+    hidden, head = hidden_states(model, windows, world.dtype).flatten(0, 1), model.get_output_embeddings().weight
+    return common.head_scores(hidden, head, windows[:, 1:].flatten(), world.dtype)[0].sum()
+
+
 def validation_scores(gpt2: Any, valid: Windows, cfg: Config, world: World) -> dict[str, float]:
     total = torch.zeros((), dtype=torch.float64, device=world.device)
     for indices in common.batched(range(world.rank, len(valid), world.size), cfg.micro_batch_size):
-        windows = valid.load(indices, world.device)
-        hidden = hidden_states(gpt2, windows, world.dtype).flatten(0, 1)
-        total += common.head_scores(hidden, gpt2.lm_head.weight, windows[:, 1:].flatten(), world.dtype)[0].sum()
+        total += _summed_loss(gpt2, valid.load(indices, world.device), cfg, world)
     dist.all_reduce(total)
     loss = total / (len(valid) * valid.size)
     return {"valid_loss": loss.item(), "perplexity": loss.exp().item()}
@@ -648,18 +713,14 @@ def _adversary_edge(gpt2: Any, valid: Windows, cfg: Config, world: World) -> dic
     sites = nn.ModuleList(module for module in gpt2.modules() if isinstance(module, AdversarialDropout)).train()
     chosen = range(0, len(valid), math.ceil(len(valid) / 256))
     total = torch.zeros((), dtype=torch.float64, device=world.device)
-
-    def summed_loss(indices: list[int]) -> Tensor:
-        torch.manual_seed(indices[0])
-        windows = valid.load(indices, world.device)
-        hidden = hidden_states(gpt2, windows, world.dtype).flatten(0, 1)
-        return common.head_scores(hidden, gpt2.lm_head.weight, windows[:, 1:].flatten(), world.dtype)[0].sum()
-
     generator = gpt2.transformer.drop.generator
     for indices in common.batched(chosen[world.rank :: world.size], cfg.micro_batch_size):
-        total += summed_loss(indices)
+        windows = valid.load(indices, world.device)
+        torch.manual_seed(indices[0])
+        total += _summed_loss(gpt2, windows, cfg, world)
+        torch.manual_seed(indices[0])
         with generator.register_forward_hook(lambda _, __, logits: torch.zeros_like(logits)):  # equal logits: random
-            total -= summed_loss(indices)
+            total -= _summed_loss(gpt2, windows, cfg, world)
     sites.eval()
     dist.all_reduce(total)
     return {"adversary_edge": total.item() / (len(chosen) * valid.size)}
@@ -668,16 +729,14 @@ def _adversary_edge(gpt2: Any, valid: Windows, cfg: Config, world: World) -> dic
 def lambada_scores(gpt2: Any, passages: common.Cache, world: World) -> dict[str, float]:
     """A last word is right if each of its tokens is the likeliest, in fp32, where few tie. Perplexity is per word."""
     totals = torch.zeros(2, dtype=torch.float64, device=world.device)
-    for indices in common.batched(np.argsort(np.diff(passages.offsets), kind="stable")[world.rank :: world.size], 32):
-        rows = [torch.tensor(passages[index], dtype=torch.int64) for index in indices]
-        windows = nn.utils.rnn.pad_sequence([row[1:] for row in rows], batch_first=True).to(world.device)
-        scored = torch.zeros_like(windows, dtype=torch.bool)
-        for mask, row in zip(scored, rows, strict=True):
-            mask[len(row) - 1 - row[0] : len(row) - 1] = True
-        hidden = hidden_states(gpt2, windows, world.dtype)[scored[:, 1:]]
-        losses, likeliest = common.head_scores(hidden, gpt2.lm_head.weight, windows[scored], torch.float32)
-        words = (likeliest == windows[scored]).split([int(row[0]) for row in rows])
-        totals += torch.stack([losses.sum(), torch.stack([hits.all() for hits in words]).sum()])
+    for indices in common.batched(range(world.rank, len(passages), world.size), 8):
+        rows = [torch.tensor(passages[index], dtype=torch.int64, device=world.device) for index in indices]
+        inputs = nn.utils.rnn.pad_sequence([row[1:-1] for row in rows], batch_first=True)
+        for row, logits in zip(rows, gpt2(inputs, use_cache=False).logits, strict=True):
+            word = row[-row[0] :]
+            logits = logits[: len(row) - 2][-len(word) :]  # those that predict it
+            totals[0] += F.cross_entropy(logits, word, reduction="sum")
+            totals[1] += (logits.argmax(dim=1) == word).all()
     dist.all_reduce(totals)
     loss, accuracy = totals / len(passages)
     return {"lambada_accuracy": accuracy.item(), "lambada_perplexity": loss.exp().item()}
@@ -690,12 +749,12 @@ def evaluate(
     gpt2.eval()
     scores: dict[str, Any] = validation_scores(gpt2, valid, cfg, world) if valid else {}
     with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
-        if valid and isinstance(gpt2.transformer.drop, AdversarialDropout):
+        if valid and cfg.dropout_mode == "agd":
             scores |= _adversary_edge(gpt2, valid, cfg, world)
         scores |= lambada_scores(gpt2, lambada, world) if lambada else {}
         torch.manual_seed(cfg.seed)
         start = torch.tensor([[_end_of_text(tokenizer) or 0]], device=world.device)
-        length = min(32, gpt2.config.n_positions)
+        length = min(32, _positions(gpt2.config))
         ids = gpt2.generate(start, attention_mask=torch.ones_like(start), do_sample=True, top_k=40, max_length=length)
     gpt2.train()
     return scores | {"sample": tokenizer.decode(ids[0, 1:])}
@@ -703,7 +762,7 @@ def evaluate(
 
 @common.on_rank_zero
 def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
-    """A plain GPT-2: the generator stays behind in the checkpoints."""
+    """The plain model: AGD's generator stays behind in the checkpoints."""
     with common.whole_folder(Path(cfg.output_dir, name)) as folder:
         weights = {key: weight for key, weight in gpt2.state_dict().items() if "drop" not in key}
         common.save_model(gpt2, tokenizer, cfg, folder, weights)
@@ -714,12 +773,8 @@ def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
 _HELP_GROUPS = {
     "The size of the job": ("block_size", "max_epochs", "micro_batch_size", "from_scratch", "config_overrides"),
     "Dropout": ("dropout_mode", "dropout", "gen_lr", "gen_steps", "gen_entropy"),
-    "The optimiser": ("optimizer", "min_lr", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm"),
+    "The optimiser": ("optimizer", "min_lr", "warmup", "cooldown", "beta1", "beta2", "weight_decay", "max_grad_norm"),
 }
-
-
-def _check_flags(cfg: Config) -> None:
-    require(cfg.dropout_mode != "agd" or 0 < cfg.dropout <= 0.5, "AGD needs a --dropout above 0 and up to 0.5")
 
 
 def _open_run(cfg: Config, world: World, train: Any, valid: Windows | None) -> tuple[common.Checkpoints, int]:

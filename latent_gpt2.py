@@ -40,8 +40,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont, features
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from transformers import AutoModel, Conv1D, DynamicCache
+from transformers import AutoModel, DynamicCache
 
 import common
 from common import Amount, Count, Share, Size, World, flag, require
@@ -398,7 +397,8 @@ def main() -> None:
     model = _model_for_training(cfg, config, world, renderer, saved, train)
     wrapped = common.replicate(model, world)
     parameters = [p for p in model.parameters() if p.requires_grad]
-    optimizers = _optimizers(model, cfg, world)
+    # The loss is a mean over hundreds of pixels, so gradients are small, and the usual epsilon would damp many.
+    optimizers = common.adamw_and_muon(model, cfg, world, model if cfg.optim == "muon" else None, eps=1e-12)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
     checkpoints.attach(model, optimizers, scaler)  # on a resume, this loads them
 
@@ -963,32 +963,6 @@ def _model_for_training(cfg: Config, config: Any, world: World, renderer: Render
     if cfg.compile:
         common.compile_blocks(model)
     return model
-
-
-def _optimizers(model: nn.Module, cfg: Config, world: World) -> list[torch.optim.Optimizer]:
-    """AdamW, and with --optim muon a second optimiser for the matrices of all linear layers."""
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D)]
-    matrices = {layer.weight: None for layer in layers if layer.weight.requires_grad and cfg.optim == "muon"}
-    groups = common.decay_groups((p for p in model.parameters() if p not in matrices), cfg.weight_decay)
-    # The loss is a mean over hundreds of pixels, so gradients are small, and the usual epsilon would damp many.
-    adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=1e-12, fused=True)
-    if not matrices:
-        return [adamw]
-    muon = torch.optim.Muon if common.has_bf16(world.device) else _MuonInFp32
-    # This scaling lets Muon share AdamW's rate, and does not mind that GPT-2 stores its matrices transposed.
-    return [adamw, muon(list(matrices), weight_decay=cfg.weight_decay, adjust_lr_fn="match_rms_adamw")]
-
-
-class _MuonInFp32(torch.optim.Muon):
-    """Muon casts to bf16 to orthogonalise. Hardware without bf16 is tens of times faster if that cast only copies."""
-
-    class _NoCast(TorchFunctionMode):
-        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return args[0].clone() if function is Tensor.bfloat16 else function(*args, **(kwargs or {}))
-
-    def step(self, closure: Any = None) -> Any:
-        with self._NoCast():
-            return super().step(closure)
 
 
 # ---------------------------------------------------------------- Evaluation and writing

@@ -87,7 +87,7 @@ def test_a_site_keeps_only_its_input_and_gives_the_gradient_of_one_that_keeps_al
 
     size, *lean = run()
     assert size == x.numel() and len(solved) == 1
-    monkeypatch.setattr(trainer, "checkpoint", lambda function, x, **_: function(x))
+    monkeypatch.setattr(trainer, "checkpoint", lambda function, *inputs, **_: function(*inputs))
     size, *plain = run()
     assert size > 5 * x.numel()
     torch.testing.assert_close(lean, plain, rtol=0, atol=0)

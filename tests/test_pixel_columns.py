@@ -10,6 +10,7 @@ import transformers as hf
 from launcher import Ranks, checkpoint, gradient, metrics
 from tiny import Job
 
+import common
 import latent_gpt2 as pixels
 
 TEXT = "the quick brown fox jumps "
@@ -157,7 +158,7 @@ def test_a_saved_model_takes_another_head(assets, tmp_path):
 def test_muon_in_fp32_takes_the_step_of_torchs_own_without_bf16():
     torch.manual_seed(0)
     slope, steps = torch.randn(6, 10), []
-    for muon in (torch.optim.Muon, pixels._MuonInFp32):
+    for muon in (torch.optim.Muon, common._MuonInFp32):
         weight = torch.nn.Parameter(torch.zeros(6, 10))
         weight.grad = slope.clone()
         muon([weight], lr=1.0).step()
