@@ -37,7 +37,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    BinaryIO,
+    Literal,
+    NamedTuple,
+    NoReturn,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 import numpy as np
 import torch
@@ -52,14 +63,14 @@ from transformers.hf_argparser import HfArg, HfArgumentParser
 from transformers.masking_utils import eager_mask, sdpa_mask
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-FORMAT = 2  # of run.json, checkpoints, caches and exports
+FORMAT = 3  # of run.json, checkpoints, caches and exports
 
 T = TypeVar("T")
 C = TypeVar("C", bound="Flags")
 
 # ---------------------------------------------------------------- Flags
 
-# A flag of one of these types is refused unless it is at least the first number and below the second.
+# A flag with such a bound on its type is refused unless it is at least the first number and below the second.
 Count = Annotated[int, 0, 2**64]
 Size = Annotated[int, 1, 2**24]
 Amount = Annotated[float, 0, math.inf]
@@ -87,7 +98,7 @@ class Flags:
     resume: bool = flag(False, "continue from the newest checkpoint, if there is one")
     seed: Count = flag(42, "decides initial weights, sample order and all noise")
     max_steps: Count | None = flag(None, "length of the run; 0 only evaluates and exports")
-    global_batch_size: int = flag(0, "examples in a step, over all ranks")
+    global_batch_size: Annotated[int, 0, 2**24] = flag(0, "examples in a step, over all ranks")
     lr: Amount = flag(1e-4, "peak learning rate")
     warmup: Amount = flag(0.1, "a fraction of the run below 1, a number of steps from 1 up")
     weight_decay: Amount = flag(0.01, "decay of matrices; biases and norms have none")
@@ -104,18 +115,31 @@ class Flags:
     _: KW_ONLY
     fields: list[str] = flag([], "which column plays which role, such as text=body or 'text={title}: {body}'")
     max_valid_samples: Count = flag(0, "evaluate on this many examples, the same ones each time; 0 takes all")
-    given: tuple[str, ...] = field(default=(), init=False)  # the flags that stood on the command line
-    begun_in: int | None = field(default=None, init=False)  # on a resume, the FORMAT under which the run began
+    given: tuple[str, ...] = field(default=(), init=False)  # the flags that stood on this run's command lines
     source_settings: dict[str, Any] = field(default_factory=dict, init=False)  # of the model, that an export gets back
 
     def __post_init__(self) -> None:
+        self._unsettled = vars(self).copy()  # for checkpoints: the flags before a trainer derives some from others
         _check_flags(self)
-        self.begun_in = _saved_settings(self)[0] if self.resume else None
+
+    @functools.cached_property
+    def begun_in(self) -> int | None:
+        """On a resume, the FORMAT under which the run began."""
+        return _saved_flags(self.output_dir)[0] if self.resume else None
+
+    @property
+    def is_resuming(self) -> bool:
+        return self.begun_in is not None
+
+    @property
+    def is_format_1(self) -> bool:
+        """Such a run goes on as it began, also where a new run would read its model or its files in another way."""
+        return self.begun_in == 1
 
     @property
     def only_exports(self) -> bool:
         """With --resume --max_steps 0 a checkpoint is evaluated and exported, whatever became of its training data."""
-        return self.begun_in is not None and self.max_steps == 0
+        return self.is_resuming and self.max_steps == 0
 
     def at_least(self, low: float, names: str | Sequence[str]) -> None:
         for name in _names(names):
@@ -373,14 +397,6 @@ def row_blocks(*matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 # ---------------------------------------------------------------- Messages and the command line
 
-_advice: list[str] = []  # added to any refusal while the data of a format 1 run is being read
-_OLD_RUN_ADVICE = (
-    "(This run began under an earlier release. If its files are unchanged, that release misread them: it trained on "
-    "validation and test files in a folder, read tables and JSON as plain text and wide ids as 16-bit, took wrong "
-    "pairs, ids and lists in cells for passages, and lost hard_negatives and byte fallback. To go on, export the "
-    "checkpoint with --resume --max_steps 0 and no --valid_data, and begin a new run from its final/.)"
-)
-
 
 def _printable(message: str) -> str:
     """Users' names and texts stand in messages, and their control characters must not reach the terminal."""
@@ -405,7 +421,7 @@ def progress(label: str, unit: str, total: int | None = None, disable: bool = Fa
 
 def fail(message: str) -> NoReturn:
     """Leave with one line and status 2."""
-    report = functools.partial(print, "error:", *_printable(message).split("\n"), *_advice, file=sys.stderr, flush=True)
+    report = functools.partial(print, "error:", *_printable(message).split("\n"), file=sys.stderr, flush=True)
     if int(os.environ.get("LOCAL_RANK", 0)):
         # The node's first rank usually has the same complaint, and the launcher ends this one before it repeats it.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -443,9 +459,8 @@ def _check_flags(cfg: Flags) -> None:
     for config in (Flags, type(cfg)):
         for name, hint in get_type_hints(config, include_extras=True).items():
             for kind in (hint, *get_args(hint)):  # it may stand in a union with None
-                if kind in (Count, Size, Amount, Share):
+                if get_origin(kind) is Annotated:
                     _require_within(cfg, name, *kind.__metadata__)
-    _require_within(cfg, "global_batch_size", 0, 2**24)
     require(set(cfg.report_to) <= {"wandb", "tensorboard"}, "--report_to takes wandb, tensorboard or both")
     with or_fail(LookupError, "--encoding", "try utf-8, utf-16, gb18030 or cp1252"):
         "".encode(cfg.encoding)
@@ -476,22 +491,30 @@ class _Given(argparse.Namespace):
 
 
 def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | None = None, groups: Any = None) -> C:
-    """`groups` maps titles in --help to flags. On a resume, the run's own settings are the defaults."""
+    """`groups` maps titles in --help to flags. Where there is a checkpoint, a flag that is not given comes from it."""
     parser = HfArgumentParser(config, allow_abbrev=False)
     parser.format_help = lambda: "\n".join([description or "", *_help(config, groups or {}), ""])
     parser.error = lambda message: fail(f"{message} (--help lists the flags)")
-    unset = _Given(**{entry.name: None for entry in fields(config)})  # argparse leaves these as they are
+    names = [entry.name for entry in fields(config) if entry.init]
+    unset = _Given(**dict.fromkeys(names))  # argparse leaves these as they are
     given = {name: value for name, value in vars(parser.parse_args(argv, unset)).items() if value is not None}
-    cfg = config(**given)
-    if cfg.resume:
-        begun_in, settings = _saved_settings(cfg)
-        names = {entry.name for entry in fields(config) if entry.init}
-        cfg = config(**{name: value for name, value in settings.items() if name in names} | given)
-        cfg.begun_in = begun_in
-    cfg.given = tuple(given)
+    folder = given.get("output_dir") or config(**given).output_dir
+    begun_in, saved = _saved_flags(folder) if given.get("resume") else (None, {})
+    recalled = {name: saved[name] for name in names if name in saved and not _is_outdated(name, given)}
+    recalled["output_dir"] = folder  # else a recalled flag could name another
+    cfg = config(**recalled | given)
+    cfg.begun_in = begun_in
+    cfg.given = (*(name for name in saved.get("given", ()) if name in recalled and name not in given), *given)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return cfg
+
+
+def _is_outdated(name: str, given: dict[str, Any]) -> bool:
+    """A new length replaces both of the old ones, and an export evaluates only on data that it is given."""
+    if name in ("max_steps", "max_epochs"):
+        return "max_steps" in given or "max_epochs" in given
+    return given.get("max_steps") == 0 and name.endswith("_data") and name != "train_data"
 
 
 # ---------------------------------------------------------------- Reading files
@@ -502,6 +525,10 @@ ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 _TABLES = (".csv", ".tsv")
 _PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "pyarrow"}  # and the module that unpacks each
 _BINARY = (".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".xlsx", ".docx", ".pdf", ".pt", ".pkl", ".npy", ".bin")
+_ABOUT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "meta", "metadata")
+_SPLITS = {"train": "train", "training": "train", "test": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "valid")
+_BRACED = re.compile(r"\{([^{}]*)\}")
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -519,27 +546,31 @@ def holds_rows(path: Path, encoding: str = "utf-8") -> bool:
 
 
 def _split_of(path: Path) -> str:
-    words = {word.removesuffix("set") for word in re.findall("[a-z]+", path.name.lower())}
-    splits = {"train": {"train", "training"}, "valid": {"val", "valid", "validation", "dev", "eval"}, "test": {"test"}}
-    return next((split for split, names in splits.items() if words & names), "")
+    """By the last word of its name that names one, as in training_data_val.txt."""
+    words = [word.removesuffix("set") for word in re.findall("[a-z]+", path.name.lower())]
+    return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), "")
 
 
-def _folder_files(folder: Path, flag_name: str, suffixes: Sequence[str], newer: Sequence[str]) -> list[Path]:
-    """Kinds that came after the first release count only if no other is there, so a folder keeps its meaning."""
+def _of_split(files: list[Path], split: str) -> list[Path]:
+    """A folder's files for "train" or "valid". Without a training split among them, a name is only a name."""
+    splits = set(map(_split_of, files))
+    if "train" not in splits:
+        return files
+    if split == "valid":
+        return [file for file in files if _split_of(file) == ("valid" if "valid" in splits else "test")] or files
+    unsplit = [file.with_name("input.txt") for file in files if file.name == "train.bin"]  # nanoGPT's whole text
+    return [file for file in files if _split_of(file) in ("train", "") and file not in unsplit]
+
+
+def _of_known_kind(folder: Path, suffixes: Sequence[str], newer: Sequence[str]) -> list[Path]:
+    """The `newer` kinds count only where no data of the others is there, so that a folder keeps its meaning."""
     inside = [file for file in sorted(folder.iterdir()) if file.is_file() and not file.name.startswith(".")]
     known = (*suffixes, *ROW_SUFFIXES)
-    files = [file for file in inside if file.name.lower().removesuffix(".gz").endswith(known)]
-    about = {file for file in inside if re.match(r"readme|licen[cs]e|dataset_info|meta(data)?\.", file.name.lower())}
-    if about >= set(files):
-        others = [file for file in inside if file not in about]
-        files = [file for file in others if suffix(file) in (*known, *newer) or holds_rows(file)] or files
-    require(files, f"{flag_name}: {folder} holds no file that ends in {', '.join([*known, *newer])}, subfolders aside")
-    splits = set(map(_split_of, files))
-    if "train" in splits and flag_name == "--train_data":
-        return [file for file in files if _split_of(file) in ("train", "")]
-    if "train" in splits and splits & {"valid", "test"}:
-        return [file for file in files if _split_of(file) == ("valid" if "valid" in splits else "test")]
-    return files
+    older = [file for file in inside if file.name.lower().removesuffix(".gz").endswith(known)]
+    data = [file for file in inside if file.name.lower().partition(".")[0] not in _ABOUT_DATA]
+    if set(older) & set(data):
+        return older
+    return [file for file in data if suffix(file) in (*known, *newer) or holds_rows(file)] or older
 
 
 def data_files(
@@ -548,35 +579,38 @@ def data_files(
     suffixes: Sequence[str] = (".txt",),
     newer: Sequence[str] = _TABLES,
     valid_data: Sequence[str] = (),
+    by_split: bool = True,
 ) -> list[Path]:
-    """Expand folders into their files of known suffix, and say what is left. A `save_to_disk` folder is one file."""
-    files, held_out = [], set[Path]()
-    for path in (Path(name).expanduser().resolve() for name in valid_data):
-        is_folder = path.is_dir() and not (path / "state.json").exists() and not (path / "dataset_dict.json").exists()
-        inside = _folder_files(path, "--valid_data", suffixes, newer) if is_folder else [path]
-        held_out.update(file.resolve() for file in inside)
-    held_out = held_out if flag_name == "--train_data" else set()
+    """Expand folders into their files of known suffix, and say what is left. A `save_to_disk` folder is one file.
+
+    With `by_split`, a folder gives --train_data its training split, less `valid_data`, and any other flag the rest.
+    """
+
+    def files_at(path: Path, split: str) -> list[Path]:
+        if not path.is_dir() or (path / "state.json").exists():
+            return [path]
+        files = _of_known_kind(path, suffixes, newer)
+        return _of_split(files, split) if by_split else files
+
+    trains, files = flag_name == "--train_data", []
+    avoided = valid_data if trains and by_split else ()
+    held_out = {file.resolve() for name in avoided for file in files_at(Path(name).expanduser(), "valid")}
     for path in (Path(name).expanduser() for name in paths):
         require(path.exists(), f"{flag_name}: {path} does not exist")
+        require(path.is_dir() or path.is_file(), f"{flag_name}: {path} is a pipe or a device; save it to a file")
         if (path / "dataset_dict.json").exists():
-            require(flag_name == "--train_data" and (path / "train").is_dir(), f"{flag_name}: name one split of {path}")
+            require(trains and (path / "train").is_dir(), f"{flag_name}: name one split of {path}")
             path /= "train"
-            say(f"notice: reading the split {path}")
-        if not path.is_dir() or (path / "state.json").exists():
-            require(path.is_dir() or path.is_file(), f"{flag_name}: {path} is a pipe or a device; save it to a file")
-            files.append(path)
-            continue
-        usable = [file for file in _folder_files(path, flag_name, suffixes, newer) if file.resolve() not in held_out]
-        require(usable, f"{flag_name}: every file of {path} is in --valid_data; name the files to train on")
-        if skipped := sorted(file.name for file in set(path.iterdir()) - set(usable)):
+        found = files_at(path, "train" if trains else "valid")
+        require(found, f"{flag_name}: {path} holds no file of the kinds {[*suffixes, *ROW_SUFFIXES, *newer]}")
+        found = [file for file in found if file.resolve() not in held_out] or found
+        if found != [path] and (skipped := sorted(file.name for file in set(path.iterdir()) - set(found))):
             say(f"notice: {flag_name} leaves out {len(skipped)} in {path}, of another split or kind: {skipped[:10]}")
-        if later := sorted({suffix(Path(name)) for name in skipped} & set(newer) - set(map(suffix, usable))):
-            say(f"notice: the {later} files of {path} are NOT read, since it holds other data; name them to read them")
-        files += usable
+        files += found
     for file in files:
         require(os.access(file, os.R_OK), f"{flag_name}: {file} may not be read; change its permissions")
     suspects = [file.name for file in files if file.resolve() in held_out or _split_of(file) in ("valid", "test")]
-    if suspects and flag_name == "--train_data":
+    if suspects and trains:
         say(f"notice: --train_data includes what seems to be for evaluation: {suspects[:10]}")
     return files
 
@@ -584,7 +618,7 @@ def data_files(
 def _not_text(path: Path, encoding: str) -> str:
     if suffix(path) in _BINARY:
         return f"is a {suffix(path)} file, which this trainer does not read; unpack it or save it as text or JSON Lines"
-    return f"is not {encoding} text; name its encoding with --encoding"
+    return f"is not {encoding} text; name its encoding with --encoding (token files end in .bin or .npy)"
 
 
 @contextmanager
@@ -713,35 +747,46 @@ def read_rows(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]
         yield where, {key.strip().lower(): value for key, value in row.items()}
 
 
+class _Field(NamedTuple):
+    """An entry of --fields."""
+
+    role: str
+    value: str  # a column, or a template
+    needs: list[str]  # the columns in that
+
+    def of(self, where: str, row: dict[str, Any]) -> Any:
+        if _BRACED.search(self.value):
+            return _BRACED.sub(lambda name: _cell(where, row, name[1]), self.value)
+        return row[self.needs[0]]
+
+
+def _parse_fields(entries: Sequence[str], roles: Sequence[str]) -> list[_Field]:
+    parsed: list[_Field] = []
+    for role, _, value in (entry.partition("=") for entry in entries):
+        require(role in roles and value, f"--fields takes ROLE=COLUMN, with a role of {roles}, not {role!r}")
+        is_new = role in ("positive", "negative") or all(role != other.role for other in parsed)
+        require(is_new, f"--fields names {role} twice; join columns in a template, as in '{role}={{a}} {{b}}'")
+        parsed.append(_Field(role, value, [name.strip().lower() for name in _BRACED.findall(value) or [value]]))
+    return parsed
+
+
 class Columns:
     """Gives the columns of rows their `roles`, by --fields or else by name, and keeps in `found` what it did."""
 
-    _BRACED = re.compile(r"\{([^{}]*)\}")
-    _SHORT_NAMES = re.compile(r'([\w :"().#/%-]{0,40}[,;|\t])*[\w :"().#/%-]{0,40}(?<!\.)\n')
-
     def __init__(self, entries: Sequence[str] = (), roles: Sequence[str] = ("text",)) -> None:
-        self.roles = roles
-        self.named: list[tuple[str, str, list[str]]] = []  # a role, its column or template, and the columns in that
+        self.roles, self.named = roles, _parse_fields(entries, roles)
         self.found: dict[str, str] = {}  # from a column or a template to its role, or to "ignored"
         self.empty = 0  # rows whose text is empty
-        for role, _, value in (entry.partition("=") for entry in entries):
-            require(role in roles and value, f"--fields takes ROLE=COLUMN, with a role of {roles}, not {role!r}")
-            is_new = role in ("positive", "negative") or all(role != entry[0] for entry in self.named)
-            require(is_new, f"--fields names {role} twice; join columns in a template, as in '{role}={{a}} {{b}}'")
-            needs = [name.strip().lower() for name in self._BRACED.findall(value) or [value]]
-            self.named.append((role, value, needs))
 
     def by_name(self, row: dict[str, Any], named: set[str]) -> dict[str, str]:
         """The role that each column has without --fields, where the roles in `named` come from --fields."""
         return {name: name for name in self.roles if name in row}
 
     def holds_rows(self, path: Path, encoding: str) -> bool:
-        """A .csv or .tsv file that shows no sign of a header is text."""
+        """A .csv or .tsv file is text, unless its first line or --fields names a column."""
         if suffix(path) not in _TABLES:
             return holds_rows(path, encoding)
-        top = _beginning(path, encoding).lower()
-        names_a_role = any(cell.strip(' "') in self.roles for cell in re.split("[,;\t\n]", top))
-        return bool(self.named or names_a_role or self._SHORT_NAMES.match(top))
+        return bool(self.named or set(self.roles) & set(_first_cells(path, encoding)))
 
     def require_found(self) -> None:
         for role, value, _ in self.named:
@@ -749,19 +794,14 @@ class Columns:
 
     def assign(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
         """The part of `row` that has a role. An entry of --fields holds for the rows that have a column of it."""
-        chosen, used = dict[str, Any](), set[str]()
-        dotted = (name for _, _, needs in self.named for name in needs if name.partition(".")[0] in row)
+        dotted = (name for entry in self.named for name in entry.needs if name.partition(".")[0] in row)
         row = {name: functools.reduce(_inside, name.split("."), row) for name in dotted} | row
-        for role, value, needs in self.named:
-            if row.keys().isdisjoint(needs):
-                continue
-            key = f"{role}_{len(chosen)}" if role in chosen else role
-            if self._BRACED.search(value):
-                chosen[key] = self._BRACED.sub(lambda name: _cell(where, row, name[1]), value)
-            else:
-                chosen[key] = row[needs[0]]
-            self.found[value] = role
-            used.update(needs)
+        chosen, used = dict[str, Any](), set[str]()
+        for entry in self.named:
+            if row.keys() & entry.needs:
+                key = f"{entry.role}_{len(chosen)}" if entry.role in chosen else entry.role
+                chosen[key], self.found[entry.value] = entry.of(where, row), entry.role
+                used.update(entry.needs, (name.partition(".")[0] for name in entry.needs))
         named = set(chosen)
         roles = self.by_name(row, named)
         for name in (name for name in row if name not in used):
@@ -779,10 +819,28 @@ class Columns:
         return ((where, self.assign(where, row)) for where, row in read_rows(path, encoding))
 
 
+def _first_cells(path: Path, encoding: str) -> list[str]:
+    line = _beginning(path, encoding).partition("\n")[0]
+    return [cell.strip(' "') for cell in re.split("[,;\t]", line.lower())]
+
+
+def text_files(cfg: Flags, paths: list[str], flag_name: str, columns: Columns, **kinds: Any) -> list[Path]:
+    """The `data_files` of a trainer that takes plain text, which a table must not turn into unnoticed."""
+    files = data_files(paths, flag_name, valid_data=cfg.valid_data, by_split=not cfg.is_format_1, **kinds)
+    for path in files:
+        if suffix(path) in _TABLES and not columns.holds_rows(path, cfg.encoding):
+            cure = "name its columns with --fields, as in text=COLUMN, or rename it to .txt"
+            is_header = all(re.fullmatch(r"[\w.-]*", cell, re.ASCII) for cell in _first_cells(path, cfg.encoding))
+            require(cfg.is_resuming or not is_header, f"{path}:1: this header names none of {columns.roles}; {cure}")
+            say(f"notice: {path} is read as plain text; {cure}")
+    return files
+
+
 def _inside(value: Any, key: str) -> Any:
+    """One step of a dotted name, such as answers.text."""
     if isinstance(value, list):
         return [_inside(item, key) for item in value]
-    return value.get(key) if isinstance(value, dict) else None
+    return {name.lower(): item for name, item in value.items()}.get(key) if isinstance(value, dict) else None
 
 
 def _cell(where: str, row: dict[str, Any], name: str) -> str:
@@ -930,11 +988,36 @@ def cache_entry(cfg: Flags, key: object) -> Iterator[Path]:
         yield folder
 
 
+def _stamps(files: list[Path]) -> list[tuple[str, int, int]]:
+    parts = [part for file in files for part in (sorted(file.iterdir()) if file.is_dir() else [file])]
+    return [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
+
+
+def _first_few(files: list[Path]) -> str:
+    return ", ".join(map(str, files[:3])) + (f" and {len(files) - 3:,} more" if files[3:] else "")
+
+
+def _mapped(path: Path, dtype: Any, checksums: dict[str, str]) -> np.ndarray:
+    """A file of the cache. Checking a huge one at every start would take minutes, so that needs a reason."""
+    array = np.asarray(np.memmap(path, dtype, "r") if path.stat().st_size else [], dtype)
+    is_touched = path.stat().st_mtime > path.with_name("about.json").stat().st_mtime
+    if (array.nbytes < 2**30 or is_touched) and hashlib.sha256(array.data).hexdigest() != checksums[path.name]:
+        raise ValueError(f"its {path.name} have changed")
+    return array
+
+
+def capped(total: int, most: int, digest: str) -> tuple[Sequence[int], str]:
+    """For --max_valid_samples: the examples to keep, evenly spread, and a new digest, so that best/ starts anew."""
+    if not 0 < most < total:
+        return range(total), digest
+    return [index * total // most for index in range(most)], f"{digest}, {most} of it"
+
+
 class Cache:
     """Arrays of different lengths, end to end in one memory-mapped file.
 
     `arrays` is a generator, and runs only if no cache exists for these files and this `key` (all else that decides
-    its output). What it leaves in `counts` and `columns` is stored too. `digest` names the content, wherever it lay.
+    its output). What it leaves in `counts`, `columns` and `notes` is stored too. `digest` names the content.
     """
 
     def __init__(
@@ -946,30 +1029,20 @@ class Cache:
         arrays: Iterable[Any],
         counts: Any = None,
         columns: Columns | None = None,
+        notes: Any = None,
     ) -> None:
         self.files, self.columns = files, columns or Columns()
-        parts = [part for file in files for part in (sorted(file.iterdir()) if file.is_dir() else [file])]
-        stamps = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
-        with cache_entry(cfg, (stamps, cfg.encoding, cfg.fields, key)) as folder:
+        with cache_entry(cfg, (_stamps(files), cfg.encoding, cfg.fields, key)) as folder:
             if not folder.exists():
-                say(f"preparing {files[0]}" + (f" and {len(files) - 1} more" if files[1:] else ""))
-                _advice[:] = [_OLD_RUN_ADVICE] if cfg.begun_in == 1 else []
+                say(f"preparing {_first_few(files)}")
                 with whole_folder(folder) as scratch:
                     self.write(scratch, (np.asarray(array, dtype) for array in arrays), counts)
-                    _advice.clear()
-                    (scratch / "columns.json").write_text(json.dumps([self.columns.found, self.columns.empty]))
+                    (scratch / "notes.json").write_text(json.dumps([self.columns.found, self.columns.empty, notes]))
         with or_fail((OSError, ValueError, KeyError), f"the cache {folder} is damaged", "delete it"):
             about = json.loads((folder / "about.json").read_text())
-            self.columns.found, self.columns.empty = json.loads((folder / "columns.json").read_text())
-            self.offsets = np.asarray(np.memmap(folder / "offsets", np.int64, "r"))
-            total = int(self.offsets[-1])
-            self.values = np.asarray(np.memmap(folder / "values", dtype, "r", shape=total) if total else [], dtype)
-            written = (folder / "about.json").stat().st_mtime
-            for name, array in (("offsets", self.offsets), ("values", self.values)):
-                # Reading a huge cache at every start would take minutes, so that is done only if it was touched.
-                must_read = array.nbytes < 2**30 or (folder / name).stat().st_mtime > written
-                if must_read and hashlib.sha256(array.data).hexdigest() != about["sha256"][name]:
-                    raise ValueError(f"its {name} have changed")
+            self.columns.found, self.columns.empty, self.notes = json.loads((folder / "notes.json").read_text())
+            self.offsets = _mapped(folder / "offsets", np.int64, about["sha256"])
+            self.values = _mapped(folder / "values", dtype, about["sha256"])
         self.digest: str = about["sha256"]["values"][:16]
         self.counts: Counter[str] = Counter(about["counts"])
 
@@ -988,19 +1061,19 @@ class Cache:
         (folder / "about.json").write_text(json.dumps({"format": FORMAT, "sha256": checksums, "counts": counts or {}}))
 
     def keep(self, count: int) -> None:
-        """For --max_valid_samples: only `count` arrays, evenly spread. The digest changes, so best/ starts anew."""
-        if 0 < count < len(self):
-            arrays = [self[index * len(self) // count] for index in range(count)]
+        """Only the arrays that `capped` keeps."""
+        kept, self.digest = capped(len(self), count, self.digest)
+        if len(kept) < len(self):
+            arrays = [self[index] for index in kept]
             self.values, self.offsets = np.concatenate(arrays), np.cumsum([0, *map(len, arrays)])
-            self.digest += f", {count} of it"
 
     def report(self, flag_name: str, facts: str, example: str = "") -> None:
         """Say how the data was understood."""
-        found, names = self.columns.found, ", ".join(str(file) for file in self.files[:3])
+        found = self.columns.found
         is_sample = re.fullmatch("[0-9a-f]{24}", self.files[0].parent.name)  # it lies in the cache
         if flag_name == "--train_data" and not is_sample:
             self.columns.require_found()
-        say(f"{flag_name}: {names}" + (f" and {len(self.files) - 3:,} more" if self.files[3:] else "") + f": {facts}")
+        say(f"{flag_name}: {_first_few(self.files)}: {facts}")
         roles = {role: [name for name in found if found[name] == role] for role in (*self.columns.roles, "ignored")}
         listed = "; ".join(f"{role} {names}" for role, names in roles.items() if names) or "none, so read as it stands"
         say(f"  fields: {listed}" + (f"; {self.columns.empty:,} empty rows left out" if self.columns.empty else ""))
@@ -1040,12 +1113,9 @@ def sample_prose() -> Iterator[dict[str, str]]:
 
 def use_sample(cfg: Flags, name: str, rows: Iterable[dict[str, str]]) -> None:
     """With no --train_data, point the data flags at `rows`, with one in twenty held out."""
-    if cfg.only_exports and not cfg.train_data and (run := Path(cfg.output_dir, "run.json")).exists():
-        flags = json.loads(run.read_bytes())["flags"]
-        cfg.train_data = flags["train_data"] if "train_data" in flags["given"] else []
     if cfg.train_data:
         return
-    require(not cfg.fields or cfg.valid_data, "--fields needs --train_data")
+    require(not cfg.fields or cfg.valid_data or cfg.is_resuming, "--fields needs --train_data")
     say(f"notice: no --train_data; using the built-in sample ({name} from Python's standard library)")
     with cache_entry(cfg, (name, sys.version, cfg.encoding)) as folder:
         if not folder.exists():
@@ -1130,7 +1200,7 @@ def loading(cfg: Flags) -> Any:
 def _overrides(cfg: Flags) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     for name, _, value in (item.strip().partition("=") for item in cfg.config_overrides.split(",") if item):
-        is_new = name not in overrides or cfg.begun_in == 1
+        is_new = name not in overrides or cfg.is_format_1
         require(value and is_new, f"--config_overrides: give {name!r} once, as {name}=VALUE")
         overrides[name] = value
         with suppress(ValueError):
@@ -1142,9 +1212,9 @@ def load_config(cfg: Flags) -> Any:
     """The model's config, with --config_overrides and --dropout applied."""
     require_whole(cfg.model_name_or_path)
     with loading(cfg):
-        kind = type(transformers.AutoConfig.from_pretrained(cfg.model_name_or_path))
+        kind = type(transformers.AutoConfig.from_pretrained(cfg.model_name_or_path, trust_remote_code=False))
         settings, overrides = kind.get_config_dict(cfg.model_name_or_path)[0], _overrides(cfg)
-        if overrides and cfg.begun_in != 1:
+        if overrides and not cfg.is_format_1:
             # A config.json also holds settings that nothing reads, and ones that were derived from others, which would
             # outvote an override. So build the config without either, before and after, and carry over the difference.
             declared = {name: settings[name] for name in inspect.signature(kind).parameters if name in settings}
@@ -1154,6 +1224,8 @@ def load_config(cfg: Flags) -> Any:
             was = before.to_dict()
             settings |= {name: value for name, value in after.items() if value != was.get(name)}
         config = kind.from_dict(settings | overrides)
+    problem = f"--model_name_or_path: a {config.model_type} has no vocabulary, or keeps it in a text_config"
+    require(hasattr(config, "vocab_size"), f"{problem}; save its text model alone, and give that")
     for name, value in config.to_dict().items():
         is_rate = re.search("dropout|pdrop", name) and type(value) in (int, float)
         if is_rate or name == "use_cache":
@@ -1166,15 +1238,24 @@ def load_config(cfg: Flags) -> Any:
 def load_tokenizer(cfg: Flags, config: Any) -> Any:
     """Its `source_files` are for exports: saved anew, a tokenizer no longer loads in older libraries."""
     with loading(cfg):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model_name_or_path)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model_name_or_path, trust_remote_code=False)
         folder = Path(transformers.utils.cached_file(cfg.model_name_or_path, "config.json")).parent
         names = ["tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "*.model"]
         paths = [path for name in (*names, *tokenizer.vocab_files_names.values()) for path in folder.glob(name)]
         tokenizer.source_files = {path.name: path.read_bytes() for path in paths}
     # For a folder with no tokenizer files, transformers makes up a tokenizer of special tokens alone.
     require(len(tokenizer) > len(tokenizer.all_special_ids) + 1, f"{cfg.model_name_or_path} holds no tokenizer")
-    require(len(tokenizer) <= config.vocab_size, f"the tokenizer's {len(tokenizer)} ids exceed the model's vocab_size")
+    tokenizer.table_size = config.vocab_size
+    fits = all(index in tokenizer.added_tokens_decoder for index in range(config.vocab_size, len(tokenizer)))
+    cure = "run/vocabulary.py makes a model folder whose tokenizer fits a small vocabulary"
+    require(fits, f"the tokenizer's {len(tokenizer)} ids exceed the model's vocab_size; {cure}")
     return tokenizer
+
+
+def require_embedded(tokenizer: Any, ids: list[int]) -> None:
+    """A tokenizer may have added tokens that the model lacks, as long as no text holds them."""
+    if max(ids, default=0) >= getattr(tokenizer, "table_size", math.inf):
+        fail(f"the data holds {tokenizer.decode(max(ids))!r}, for which the model has no embedding; remove it")
 
 
 def tokenizer_key(tokenizer: Any) -> str:
@@ -1184,22 +1265,24 @@ def tokenizer_key(tokenizer: Any) -> str:
 def load_model(cfg: Flags, auto_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """A model in `dtype`, whatever precision its files hold, and the same on every rank."""
     torch.manual_seed(cfg.seed)
+    if own_code := vars(config).pop("auto_map", None):
+        say("notice: the model's auto_map names code of its own; the stock class is used, and exported without that")
     with loading(cfg):
         if cfg.from_scratch:
             model = auto_class.from_config(config, dtype=dtype)
         else:
-            adapter = not cfg.begun_in and transformers.utils.find_adapter_config_file(cfg.model_name_or_path)
+            adapter = not cfg.is_resuming and transformers.utils.find_adapter_config_file(cfg.model_name_or_path)
             require(not adapter, f"{cfg.model_name_or_path} holds an adapter; merge it first, with merge_and_unload")
             # By default, transformers would fetch kernels from the hub once the model is on a GPU.
             model, report = auto_class.from_pretrained(
                 cfg.model_name_or_path, config=config, dtype=dtype, use_kernels=False, output_loading_info=True
             )
-            missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
-            foreign = len(missing) > len(model.state_dict()) / 2 and not cfg.config_overrides and not cfg.begun_in
-            require(not foreign, f"{cfg.model_name_or_path} is no {type(model).__name__}: it lacks {missing[:2]}")
-            if missing := [name for name in missing if "pooler" not in name]:
+            if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+                is_foreign = own_code or len(missing) > len(model.state_dict()) / 2
+                problem = f"{cfg.model_name_or_path} is no stock {type(model).__name__}: it lacks {missing[:2]}"
+                require(not is_foreign or cfg.config_overrides or cfg.is_resuming, problem)
                 say(f"notice: {len(missing)} weights are not in the model's files and start at random: {missing[:3]}")
-            if unused:
+            if unused := sorted(report["unexpected_keys"]):
                 say(f"notice: {len(unused)} weights of the model's files are not trained or exported: {unused[:3]}")
         if cfg.gradient_checkpointing:
             enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # renamed
@@ -1215,7 +1298,7 @@ def load_model(cfg: Flags, auto_class: Any, config: Any, dtype: torch.dtype = to
 @contextmanager
 def trial(cfg: Flags, model: Any) -> Iterator[None]:
     """Around one pass at the longest length: refuse now a model that cannot run, or that ignores an override."""
-    overrides = {} if cfg.begun_in == 1 else _overrides(cfg)  # an old run goes on as it was
+    overrides = {} if cfg.is_format_1 else _overrides(cfg)
     for name, value in overrides.items():
         actual = getattr(model.config, name)
         if name == "tie_word_embeddings" and (head := model.get_output_embeddings()):
@@ -1297,6 +1380,11 @@ def compile_blocks(model: nn.Module, dynamic: bool | None = None) -> None:
 
 # ---------------------------------------------------------------- Checkpoints
 
+_NOT_RECALLED = (
+    *("output_dir", "cache_dir", "prompt", "compile", "gpus", "num_gpu_per_node", "num_node", "num_workers"),
+    *("mp_workers", "batch_size", "micro_batch_size", "valid_batch_size", "chunk_sizes"),
+)
+
 
 def on_rank_zero(function: Callable[..., T]) -> Callable[..., T]:
     """Every rank calls, rank 0 does the work, and all get its result. If it fails, all leave, not just rank 0."""
@@ -1358,31 +1446,56 @@ def lock_output(folder: Path) -> Any:
     try:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
-        fail(f"--output_dir {folder} is in use by a running job; end that job or choose another folder")
+        fail(f"--output_dir {folder} is in use; end that job or choose another folder. Ranks start by torchrun")
     except OSError as error:
         say(f"notice: --output_dir cannot be locked ({error.strerror}); do not give it to a second job")
     return lock
 
 
-def _saved_settings(cfg: Flags) -> tuple[int | None, dict[str, Any]]:
-    """The format under which the run in --output_dir began, and the flags that its newest checkpoint hands on."""
-    folder = Path(cfg.output_dir, "checkpoints")
+def _to_recall(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that are not about the machine, with paths that hold in any directory."""
+
+    def absolute(path: Any) -> Any:
+        if isinstance(path, list):
+            return list(map(absolute, path))
+        return os.path.abspath(path) if isinstance(path, str) and os.path.exists(path) else path
+
+    kept = {name: value for name, value in flags.items() if name not in _NOT_RECALLED}
+    return kept | {name: absolute(kept[name]) for name in kept if name.endswith(("_data", "_dir", "_path", "_file"))}
+
+
+def _saved_flags(output_dir: str) -> tuple[int | None, dict[str, Any]]:
+    """The format under which the run in `output_dir` began, and the flags that its newest checkpoint hands on."""
+    folder = Path(output_dir, "checkpoints")
     unmended = [_helpers_of(marker.with_suffix(""))[0] for marker in folder.glob("step_*.INCOMPLETE")]
     for checkpoint in [*sorted(folder.glob("step_*[0-9]"), reverse=True), *unmended]:
         with suppress(Exception):  # a damaged one; `Checkpoints` says so
             state = torch.load(checkpoint / "state.pt", map_location="cpu", weights_only=True, mmap=True)
-            if state["format"] > 1:
-                return state["begun_in"], state["settings"]
-            is_digest = re.compile("[0-9a-f]{16}").fullmatch  # format 1 kept those among the flags
-            return 1, {name: value for name, value in state["fixed"].items() if not is_digest(str(value))}
+            if state["format"] == 1:  # it kept its settings among digests
+                settings = {name: v for name, v in state["fixed"].items() if not re.fullmatch("[0-9a-f]{16}", str(v))}
+                return 1, _flags_of_run_json(output_dir) | settings
+            return state["begun_in"], (_flags_of_run_json(output_dir) if state["format"] == 2 else {}) | state[
+                "settings"
+            ]
     return None, {}
 
 
-def _model_identity(name: str, from_scratch: bool) -> str:
+def _flags_of_run_json(output_dir: str) -> dict[str, Any]:
+    """Checkpoints of formats 1 and 2 hold only a few flags."""
+    with suppress(OSError, ValueError, KeyError):
+        flags = json.loads(Path(output_dir, "run.json").read_bytes())["flags"]
+        names = [name for name in flags["given"] if name != "max_steps" or flags[name] != 0]
+        return _to_recall({name: flags[name] for name in ("given", *names)})
+    return {}
+
+
+def _model_identity(name: str, weights: bool) -> str:
     """A folder is known by its content, wherever it lies, and a model of the hub by its name."""
-    weights = ("*.safetensors", "pytorch_model*.bin", "pixels.pt", "[0-9]_*/*.*")
-    patterns = ("config.json",) if from_scratch else ("config.json", *weights)
-    files = sorted(file for pattern in patterns for file in Path(name).glob(pattern)) if name else []
+    folder, patterns = Path(name), ["config.json"]
+    if weights:
+        described = [path.name for path in folder.glob("*.pt") if path.with_suffix(".json").exists()]
+        patterns += ["*.safetensors", "pytorch_model*.bin", "[0-9]_*/*.*", *described]
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern)) if name else []
     return f"files {_file_digest(files)[:16]}" if files else name
 
 
@@ -1390,8 +1503,8 @@ class Checkpoints:
     """Owns --output_dir for this job. `step` is the step to go on from, and `progress` is saved with the weights.
 
     A resumed run may not change the model, the seed, the batch, the flags named in `fixed`, or the content behind
-    `digests`. Those flags, and the `recalled` ones, it need not repeat. It may change `judge`, which says what its
-    scores measure, and then the best score so far is forgotten.
+    `digests`. It may change `judge`, which says what its scores measure, and then the best score so far is forgotten.
+    Those flags and the `recalled` ones are stored as they are now, and the others as they were parsed.
     """
 
     def __init__(
@@ -1405,7 +1518,9 @@ class Checkpoints:
     ) -> None:
         self.cfg, self.rank, self.folder = cfg, world.rank, Path(cfg.output_dir)
         names = ("model_name_or_path", "from_scratch", "config_overrides", "seed", "global_batch_size", *_names(fixed))
-        self.settings = {name: getattr(cfg, name) for name in (*names, "encoding", "fields", *recalled)}
+        data = [name for name in ("train_data", "valid_data") if cfg._unsettled[name]]  # the built-in sample is none
+        settled = {name: getattr(cfg, name) for name in (*names, *recalled, *data, "given")}
+        self.settings = json.loads(json.dumps(_to_recall(cfg._unsettled | settled)))  # so that it loads without code
         self.fixed = {name: getattr(cfg, name) for name in names} | digests
         self.step: int = self.claim()
         self.progress: dict[str, Any] = self.read()["progress"] if self.step else {}
@@ -1437,7 +1552,9 @@ class Checkpoints:
         require(self.cfg.resume or not (steps or has_models), f"{where} holds a run; add --resume or choose another")
         self.step = next((step for step in reversed(steps) if intact(self.path(step))), 0)
         require(self.step or not steps, f"every checkpoint in {self.folder} is damaged; restore one or start anew")
-        self._refuse_changes()
+        self.fixed = self._with_identities(self.fixed)  # on rank 0 alone, which also writes it
+        if self.step:
+            self._refuse_changes()
         for step in (step for step in steps if step > self.step):
             say(f"notice: {self.path(step)} is damaged; going back to step {self.step}")
             remove(aside := self.path(step).with_suffix(".damaged"))
@@ -1447,23 +1564,27 @@ class Checkpoints:
         (self.folder / "STOPPED").unlink(missing_ok=True)
         return self.step
 
+    def _with_identities(self, fixed: dict[str, Any]) -> dict[str, Any]:
+        """The path of each model replaced by its identity."""
+        shape_only = "model_name_or_path" if self.cfg.from_scratch else None
+        return fixed | {
+            name: _model_identity(fixed[name], name != shape_only) for name in fixed if name.endswith("_path")
+        }
+
     def _refuse_changes(self) -> None:
-        """On rank 0, which also writes `fixed`, so no other rank has to read the model's files for it."""
-        models = {name: self.fixed[name] for name in ("model_name_or_path", "coder_path") if name in self.fixed}
-        for name, path in models.items():
-            self.fixed[name] = _model_identity(path, self.cfg.from_scratch and name == "model_name_or_path")
-        if not self.step:
-            return
-        state, now = self.read(), self.fixed
-        if state["format"] == 1:  # it knew models by their paths
-            now = now | models | {"model_name_or_path": os.path.normpath(self.cfg.model_name_or_path)}
-        for name, was in state["fixed"].items():
-            if was == now.get(name) or (self.cfg.max_steps == 0 and name in ("train_data", "global_batch_size")):
-                continue  # an export uses neither of those two
-            if name == "train_data":
-                advice = f" {_OLD_RUN_ADVICE}" if state["format"] == 1 else ""
-                fail(f"--resume: --train_data, or a flag that shapes it, has changed; undo that or start anew{advice}")
-            fail(f"--resume: --{name} has changed ({was!r}, now {now.get(name)!r}); undo that or start anew")
+        state = self.read()
+        earlier = self._with_identities(state["fixed"]) if state["format"] == 1 else state["fixed"]
+        for name, was in earlier.items():
+            now = self.fixed.get(name)
+            if was == now or (self.cfg.only_exports and name in ("train_data", "global_batch_size")):
+                continue
+            cure = (
+                "undo that, or name outright the files that the run began on, or export it with --resume --max_steps 0"
+            )
+            require(
+                name != "train_data", f"--resume: --train_data, or the way in which it is read, has changed; {cure}"
+            )
+            fail(f"--resume: --{name} has changed ({was!r}, now {now!r}); undo that or start anew")
 
     def read(self) -> dict[str, Any]:
         path = self.path(self.step) / "state.pt"
@@ -1540,6 +1661,14 @@ def describe(values: dict[str, Any]) -> str:
     return "  ".join(f"{name} {short(value)}" for name, value in values.items())
 
 
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.item() if isinstance(value, Tensor | np.generic) else value for name, value in values.items()}
+
+
+def _public(cfg: Flags) -> dict[str, Any]:
+    return {name: value for name, value in vars(cfg).items() if not name.startswith("_")}
+
+
 def announce(cfg: Flags, world: World, steps: int, examples: int, unit: str, idle: dict[Any, Any]) -> None:
     """Say what will happen. `idle` maps names of flags to whether they have no effect in this run."""
     batch, precision = cfg.global_batch_size, str(world.dtype).removeprefix("torch.")
@@ -1549,8 +1678,6 @@ def announce(cfg: Flags, world: World, steps: int, examples: int, unit: str, idl
     )
     if steps and batch > examples:
         say("notice: the global batch is larger than the data set, so examples repeat within a step")
-    if (getattr(cfg, "min_lr", None) or 0) > cfg.lr:
-        say("notice: --min_lr is above --lr, so the rate will rise")
     idle = {"eval_steps": not cfg.valid_data, "max_valid_samples": not cfg.valid_data, **idle}
     unused = {name for names, is_idle in idle.items() if is_idle for name in _names(names)}
     if names := [f"--{name}" for name in cfg.given if name in unused]:
@@ -1569,7 +1696,7 @@ class Wandb:
         import wandb
 
         name, folder = os.environ.get("WANDB_NAME", name), os.environ.get("WANDB_DIR", cfg.output_dir)
-        self.run = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=vars(cfg))
+        self.run = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=_public(cfg))
         self.run.define_metric("*", step_metric="step")  # its own step cannot go back on a resume
         self.image, self.close = wandb.Image, self.run.finish
 
@@ -1600,6 +1727,8 @@ class Log:
         self.cfg, self.device, self.steps, self.folder = cfg, world.device, steps, Path(cfg.output_dir)
         self.trackers: dict[str, Wandb | TensorBoard] = {}
         self.scores: dict[str, Any] = {}  # the latest of each measure
+        if start > steps > 0:
+            say(f"notice: the run is at step {start:,}, already past {steps:,}, so nothing is trained")
         self.begin(start, name or self.folder.name)
         self.bar = tqdm(initial=start, total=steps, unit="step", disable=world.rank > 0 or None, leave=False)
         gc.collect()
@@ -1609,31 +1738,37 @@ class Log:
 
     @on_rank_zero
     def begin(self, start: int, name: str) -> None:
-        """Write run.json, cut metrics.jsonl back to step `start`, and open the trackers."""
-        run_id, path = os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex(), self.folder / "run.json"
-        with suppress(OSError, ValueError, KeyError):
-            if self.cfg.resume:
-                earlier = json.loads(path.read_bytes())
-                run_id, was = earlier["id"], earlier["flags"]
-                left_out = [name for name in was["given"] if name not in self.cfg.given]
-                changed = {name: was[name] for name in left_out if was[name] != vars(self.cfg)[name]}
-                if changed and 0 < start < self.steps:
-                    say(f"notice: flags that were left out fall back to their defaults, from {describe(changed)}")
-        versions = {module.__name__: module.__version__ for module in (torch, transformers, np)}
-        run = {"format": FORMAT, "id": run_id, "flags": vars(self.cfg), "versions": versions}
         with self.metrics() as file:
-            if not (start and start >= self.steps and path.exists()):  # else its flags are those that trained the model
-                _replace(path, json.dumps(run, indent=2) + "\n")
-            file.seek(0)
-            kept = []
-            for line in file:
-                with suppress(ValueError, KeyError, TypeError):  # a blank line, or one that a kill cut short
-                    row = json.loads(line)
-                    if start and row["step"] <= start:
-                        kept.append(json.dumps(row) + "\n")
-                        if "loss" not in row:
-                            self.scores |= row
-            _replace(self.folder / "metrics.jsonl", "".join(kept))
+            run_id = self._write_run(start)
+            self._cut_back(file, start)
+        self._open_trackers(start, run_id, name)
+
+    def _write_run(self, start: int) -> str:
+        """Write run.json, and return the run's id, which a resume keeps."""
+        run_id, path = os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex(), self.folder / "run.json"
+        if self.cfg.resume:
+            with suppress(OSError, ValueError, KeyError):
+                run_id = json.loads(path.read_bytes())["id"]
+        versions = {module.__name__: module.__version__ for module in (torch, transformers, np)}
+        run = {"format": FORMAT, "id": run_id, "flags": _public(self.cfg), "versions": versions}
+        if not (start and start >= self.steps and path.exists()):  # else its flags are those that trained the model
+            _replace(path, json.dumps(run, indent=2) + "\n")
+        return run_id
+
+    def _cut_back(self, file: BinaryIO, start: int) -> None:
+        """Keep the rows of metrics.jsonl up to step `start`."""
+        file.seek(0)
+        kept = []
+        for line in file if start else ():
+            with suppress(ValueError, KeyError, TypeError):  # a blank line, or one that a kill cut short
+                row = json.loads(line)
+                if row["step"] <= start:
+                    kept.append(json.dumps(row) + "\n")
+                    if "loss" not in row:
+                        self.scores |= row
+        _replace(self.folder / "metrics.jsonl", "".join(kept))
+
+    def _open_trackers(self, start: int, run_id: str, name: str) -> None:
         wanted = "wandb" in self.cfg.report_to or (os.getenv("WANDB_PROJECT") and importlib.util.find_spec("wandb"))
         if wanted and os.getenv("WANDB_DISABLED", "").lower() not in ("true", "1", "yes", "on"):
             with self.optional("wandb"):
@@ -1671,13 +1806,14 @@ class Log:
             with self.optional(name):
                 tracker.send(step, values)
 
-    def train(self, step: int, *, tokens_per_sample: int = 0, **values: float) -> None:
+    def train(self, step: int, *, tokens_per_sample: int = 0, **values: Any) -> None:
         """Call after every step; writes a row every --log_steps."""
         self.bar.update()
         self.durations.append(time.perf_counter() - self.clock)
         self.clock += self.durations[-1]
         if not due(step, self.cfg.log_steps, self.steps):
             return
+        values = _plain(values)
         values["samples_per_s"] = self.cfg.global_batch_size * len(self.durations) / sum(self.durations)
         if tokens_per_sample:
             values["tokens_per_s"] = values["samples_per_s"] * tokens_per_sample
@@ -1690,6 +1826,7 @@ class Log:
             self.bar.set_postfix(loss=values["loss"], refresh=False)
 
     def evaluation(self, step: int, scores: dict[str, Any]) -> None:
+        scores = _plain(scores)
         self.write(step, scores)
         row = {"step": step} | {name: value for name, value in scores.items() if name != "picture"}
         self.scores |= row

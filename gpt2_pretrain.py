@@ -18,7 +18,7 @@ import functools
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -366,6 +366,9 @@ def _token_file(path: Path) -> np.memmap:
         is_stream = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu" and ids.dtype.isnative
         require(is_stream, f"{path}: holds {ids.dtype} of shape {ids.shape}; save integer token ids of shape (N,)")
         return ids
+    require(
+        not header.tobytes().startswith(b"LITPKDS"), f"{path}: is a packed set of litgpt; save its ids with np.save"
+    )
     headed = len(header) > 0 and int(header[0]) in SHARD_TYPES
     dtype, start = (np.dtype(SHARD_TYPES[int(header[0])]), 1024) if headed else (np.dtype("<u2"), 0)
     count = int(header[2]) if headed and size >= start else max(0, size - start) // dtype.itemsize
@@ -374,7 +377,8 @@ def _token_file(path: Path) -> np.memmap:
     ids = np.memmap(path, dtype, "r", start, count)
     # Read in halves, ids of 32 or 64 bits have a tiny number at every second place. No text does that.
     is_wide = not headed and count % 2 == 0 and ids[0 : 2**16 : 2].max() > 3 and ids[1 : 2**16 : 2].max() <= 3
-    require(not is_wide, f"{path}: its ids are not 16-bit; save them with np.save, since a .npy file states its type")
+    cure = "save them with np.save, which states their type. A run begun on them exports with --resume --max_steps 0"
+    require(not is_wide, f"{path}: its ids are not 16-bit; {cure}")
     return ids
 
 
@@ -440,115 +444,104 @@ def corpus_tokens(
             for ids, (_, ends) in zip(encoded, pieces, strict=True):
                 if counts is not None and unknown is not None:
                     counts["unknown"] += ids.count(unknown)
-                yield [*ids, end] if ends else ids
+                ids += [end] if ends else []
+                common.require_embedded(tokenizer, ids)
+                yield ids
 
 
 class _Place(NamedTuple):
-    """Where a file's ids lie in it."""
+    """Where a file's ids lie."""
 
     length: int
-    offset: int  # in bytes
-    item_size: int
-
-
-class _Stream:
-    """A corpus's ids end to end. Token files stay where they lie, and none is held open.
-
-    Text is tokenised into one cache. A second, the index, remembers what a pass over everything has found: the `_Place`
-    of each file, and after those the digest of the whole stream.
-    """
-
-    def __init__(self, files: list[Path], tokenizer: Any, vocabulary: int, cfg: Config) -> None:
-        self.files, self.dtype = files, np.uint16 if vocabulary <= 2**16 else np.uint32
-        key = (common.tokenizer_key(tokenizer), _end_of_text(tokenizer), vocabulary)
-        texts = [path for path in files if common.suffix(path) not in _TOKEN_FILES]
-        counts, columns = Counter[str](), common.Columns(cfg.fields)
-
-        def tokenise() -> Iterator[Any]:
-            for number, path in enumerate(texts):
-                for ids in corpus_tokens([path], tokenizer, vocabulary, cfg.encoding, columns, counts):
-                    counts[f"ids of {number}"] += len(ids)
-                    yield ids
-
-        self.unknown, self.cached = 0, {}  # `cached` has the ids of each text file
-        if texts:
-            cache = common.Cache(cfg, texts, ("tokens", key), self.dtype, tokenise(), counts, columns)
-            ends = np.cumsum([cache.counts[f"ids of {number}"] for number in range(len(texts))])
-            self.unknown = cache.counts["unknown"]
-            self.cached = dict(zip(texts, np.split(cache.values, ends[:-1]), strict=True))
-        self.index = common.Cache(cfg, files, ("index", key), np.int64, self._survey(vocabulary), None, columns)
-        self.places = [_Place(*self.index[number].tolist()) for number in range(len(files))]
-        self.starts = np.cumsum([0, *(place.length for place in self.places)])
-        self.digest = self.index[len(files)].tobytes().hex()
-
-    def _survey(self, vocabulary: int) -> Iterator[Any]:
-        digest = hashlib.sha256()
-        total = sum(self.cached[path].nbytes if path in self.cached else path.stat().st_size for path in self.files)
-        with common.progress("checked", "B", total) as bar:
-            for path in self.files:
-                if path in self.cached:
-                    ids, blocks = self.cached[path], iter([self.cached[path]])
-                else:
-                    ids, blocks = _token_file(path), binary_tokens(path, vocabulary)
-                for block in blocks:
-                    digest.update(block.astype(self.dtype, copy=False).data)
-                    bar.update(block.nbytes)
-                yield _Place(len(ids), getattr(ids, "offset", 0), ids.itemsize)
-        yield np.frombuffer(digest.digest(), np.int64, 1)
-
-    def __len__(self) -> int:
-        return int(self.starts[-1])
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        parts = []
-        while start < stop:  # a window may run over the edge of a file
-            number = int(self.starts.searchsorted(start, "right")) - 1
-            path, (length, offset, size) = self.files[number], self.places[number]
-            first = start - int(self.starts[number])
-            count = min(stop - start, length - first)
-            if path in self.cached:
-                parts.append(self.cached[path][first : first + count])
-            else:
-                with common.or_fail(OSError, f"{path} can no longer be read", "restore it, then --resume"):
-                    parts.append(np.fromfile(path, f"<u{size}", count, offset=offset + first * size))
-                require(len(parts[-1]) == count, f"{path} has shrunk during the run; restore it, then --resume")
-            start += count
-        return np.concatenate(parts).astype(self.dtype)
+    offset: int  # bytes into a token file; for a text, ids into the cache
+    item_size: int = 0  # in a token file
 
 
 class Windows:
-    """A corpus as windows of --block_size inputs and their targets. No target is in two windows."""
+    """A corpus as windows of --block_size inputs and their targets. No target is in two windows.
+
+    Text is tokenised into the cache. Token files stay where they lie, and none is held open.
+    """
 
     def __init__(self, paths: list[str], flag_name: str, tokenizer: Any, vocabulary: int, cfg: Config) -> None:
-        files = common.data_files(paths, flag_name, (".txt", ".bin"), (".npy", ".csv", ".tsv"), cfg.valid_data)
-        self._stream = _Stream(files, tokenizer, vocabulary, cfg)
-        self.digest, self.size, tokens = self._stream.digest, cfg.block_size, len(self._stream)
+        counts, columns = Counter[str](), common.Columns(cfg.fields)
+        files = common.text_files(
+            cfg, paths, flag_name, columns, suffixes=(".txt", ".bin"), newer=(".npy", ".csv", ".tsv")
+        )
+        dtype, survey = np.uint16 if vocabulary <= 2**16 else np.uint32, dict[str, Any]()
+        streams = (
+            (path, corpus_tokens([path], tokenizer, vocabulary, cfg.encoding, columns, counts)) for path in files
+        )
+        key = ("tokens", common.tokenizer_key(tokenizer), _end_of_text(tokenizer), vocabulary)
+        self._cache = common.Cache(cfg, files, key, dtype, _survey(streams, dtype, survey), counts, columns, survey)
+        self._places = [_Place(*place) for place in self._cache.notes["places"]]
+        self._starts = np.cumsum([0, *(place.length for place in self._places)])
+        self.size, tokens = cfg.block_size, int(self._starts[-1])
         problem = f"{flag_name}: {files[0]} has {tokens:,} tokens, and one window needs {self.size + 1:,}"
         require(tokens > self.size, f"{problem}; add text or lower --block_size")
-        self._all = self._kept = (tokens - 1) // self.size
-        if flag_name == "--valid_data" and 0 < cfg.max_valid_samples < self._all:
-            self._kept = cfg.max_valid_samples
-            self.digest += f", {self._kept} of it"
+        most = cfg.max_valid_samples if flag_name == "--valid_data" else 0
+        self._kept, self.digest = common.capped((tokens - 1) // self.size, most, self._cache.notes["digest"])
 
     def __len__(self) -> int:
-        return self._kept
+        return len(self._kept)
 
     @functools.cached_property
     def tokens(self) -> np.ndarray:
         """All ids in memory at once, which training never needs."""
-        return self._stream.read(0, len(self._stream))
+        return self._read(0, self._starts[-1])
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        parts = []
+        while start < stop:  # a window may run over the edge of a file
+            number = self._starts.searchsorted(start, "right") - 1
+            path, (length, offset, size) = self._cache.files[number], self._places[number]
+            first = start - self._starts[number]
+            count = min(stop - start, length - first)
+            if size:
+                with common.or_fail(OSError, f"{path} can no longer be read", "restore it, then --resume"):
+                    parts.append(np.fromfile(path, f"<u{size}", count, offset=offset + first * size))
+                require(len(parts[-1]) == count, f"{path} has shrunk during the run; restore it, then --resume")
+            else:
+                parts.append(self._cache.values[offset + first :][:count])
+            start += count
+        return np.concatenate(parts).astype(self._cache.values.dtype)
 
     def _report(self, flag_name: str, tokenizer: Any) -> None:
-        stream = self._stream
-        unknown, left = stream.unknown / len(stream), (len(stream) - 1) % self.size
-        facts = f"{len(stream):,} tokens, {unknown:.2%} unknown; the last {left:,} fill no window"
-        example = [token for token in stream.read(0, min(self.size, 48)).tolist() if token < len(tokenizer)]
-        stream.index.report(flag_name, facts, repr(tokenizer.decode(example)))
+        cache, tokens = self._cache, self._starts[-1]
+        facts = (
+            f"{tokens:,} tokens, {cache.counts['unknown'] / tokens:.2%} unknown; the largest id is "
+            f"{cache.notes['largest']:,}, in a vocabulary of {tokenizer.table_size:,}; the last "
+            f"{(tokens - 1) % self.size:,} tokens fill no window"
+        )
+        example = [token for token in self._read(0, min(self.size, 48)).tolist() if token < len(tokenizer)]
+        cache.report(flag_name, facts, repr(tokenizer.decode(example)))
 
     def load(self, indices: list[int], device: torch.device) -> Tensor:
-        starts = [int(index) * self._all // self._kept * self.size for index in indices]  # kept ones are evenly spread
-        windows = [self._stream.read(start, start + self.size + 1) for start in starts]
+        starts = [self._kept[index] * self.size for index in indices]
+        windows = [self._read(start, start + self.size + 1) for start in starts]
         return common.to_device(np.array(windows, np.int64), device)  # (B, T + 1)
+
+
+def _survey(streams: Iterable[tuple[Path, Any]], dtype: Any, found: dict[str, Any]) -> Iterator[np.ndarray]:
+    """Go through each file's ids, and yield those of the texts. `found` gets the places, largest id and digest."""
+    digest, places, largest, cached = hashlib.sha256(), [], 0, 0
+    with common.progress("checked", "B") as bar:
+        for path, blocks in streams:
+            is_text, start = common.suffix(path) not in _TOKEN_FILES, cached
+            for ids in (np.asarray(block, dtype) for block in blocks):
+                digest.update(ids.data)
+                largest = max(largest, int(ids.max(initial=0)))
+                if is_text:
+                    cached += len(ids)
+                    yield ids
+                else:
+                    bar.update(ids.nbytes)
+            if is_text:
+                places.append(_Place(cached - start, start))
+            else:
+                ids = _token_file(path)
+                places.append(_Place(len(ids), ids.offset, ids.itemsize))
+    found.update(places=places, largest=largest, digest=digest.hexdigest()[:16])
 
 
 def training_batches(train: Windows, step: int, cfg: Config, world: World) -> list[Batch]:
@@ -567,6 +560,7 @@ def load_lambada(cfg: Config, tokenizer: Any, positions: int) -> common.Cache:
             context, _, word = common.text_field(where, row).rstrip()[-500_000:].rpartition(" ")
             before, last = tokenizer([context, " " + word], add_special_tokens=False)["input_ids"]
             require(before and len(last) <= positions, f"{where}: needs a context, a space and a last word")
+            common.require_embedded(tokenizer, before + last)
             yield [len(last), *(before + last)[-positions - 1 :]]
 
     return common.Cache(cfg, files, ("lambada", common.tokenizer_key(tokenizer), positions), np.int32, passages())
@@ -611,7 +605,7 @@ def _load_config(cfg: Config) -> Any:
 
 
 def build_model(cfg: Config, config: Any, world: World) -> Any:
-    if "model_name_or_path" in cfg.given and "from_scratch" not in cfg.given and not cfg.begun_in:
+    if "model_name_or_path" in cfg.given and "from_scratch" not in cfg.given and not cfg.is_resuming:
         common.say("notice: starting from random weights; --from_scratch false loads the model's own")
     common.pick_attention(cfg, config, world, cfg.block_size)
     is_gpt2 = config.model_type == "gpt2"

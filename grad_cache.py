@@ -25,8 +25,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import chain, starmap
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -58,12 +59,12 @@ class Config(common.Flags):
     d_len: Size = flag(256, "most tokens of a document")
     num_negatives: Count = flag(1, "most hard negatives drawn from a row in a step")
     pooling: Literal["mean", "cls", "last"] = flag("mean", "how token states become one vector, if not as the model's")
-    temperature: Amount = flag(0.05, "cosine similarities are divided by this")
+    temperature: Annotated[float, 1e-6, math.inf] = flag(0.05, "cosine similarities are divided by this")
     query_prefix: str = flag("", "text put before every query, such as 'query: '")
     document_prefix: str = flag("", "text put before every document, such as 'passage: '")
     max_epochs: Amount | None = flag(None, "length of the run, where --max_steps is not given")
     matryoshka_dims: list[int] = flag([], "also train these prefixes of the embedding, so that it can be cut short")
-    lora_rank: Count = flag(0, "freeze the encoder and train adapters of this rank; needs peft")
+    lora_rank: Annotated[int, 0, 4097] = flag(0, "freeze the encoder and train adapters of this rank; needs peft")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,6 +85,7 @@ def cached_backward(
 
     `loss_and_gradient` maps all embeddings to the loss and its gradient. `encode` maps a chunk to (C, D), and opens its
     own autocast block: a block keeps its casts of the weights, and those of phase 1 would give phase 3 no gradient.
+    The rows of a chunk must not see each other, as they do in BatchNorm, or the gradient depends on the chunks.
     """
     seeds = torch.randint(2**62, (len(chunks),)).tolist()  # a chunk's seed gives it the same dropout in both passes
     with torch.random.fork_rng(range(torch.cuda.device_count())):  # afterwards the caller's random stream goes on
@@ -101,8 +103,21 @@ def cached_backward(
         # Phase 3: replay each chunk with a graph, and let the chain rule carry its part of the cache to the weights.
         for chunk, seed, gradient in zip(chunks, seeds, gradients, strict=True):
             torch.manual_seed(seed)
-            encode(chunk).backward(gradient)
+            replayed = encode(chunk)
+            if replayed.requires_grad:  # a frozen tower's embeddings do not
+                replayed.backward(gradient)
     return loss
+
+
+def with_gradient(loss_of: Callable[[Tensor], Tensor]) -> Callable[[Tensor], tuple[Tensor, Any]]:
+    """Adapt an ordinary loss of the embeddings. Its own parameters, such as a temperature, get their `.grad` too."""
+
+    def loss_and_gradient(embeddings: Tensor) -> tuple[Tensor, Any]:
+        loss = loss_of(embeddings.requires_grad_())
+        loss.backward()
+        return loss.detach(), embeddings.grad
+
+    return loss_and_gradient
 
 
 @torch.enable_grad()
@@ -240,9 +255,7 @@ def main() -> None:
     drawn = (_chunked_batch(train, step, cfg, world, config) for step in range(start + 1, steps + 1))
     upcoming: Any = next(drawn, None)  # batches are built one step ahead
     if valid and (start == 0 or steps == 0):
-        scores = evaluate(model, valid, cfg, world)
-        log.evaluation(start, scores)
-        checkpoints.progress.setdefault("first_score", (valid.digest, scores["ndcg@10"]))
+        log.evaluation(start, evaluate(model, valid, cfg, world))
     for step in range(start + 1, steps + 1):
         common.seed_step(cfg.seed, step, world.rank)
         batch, chunks = upcoming  # the global batch, the same on every rank, and this rank's share of it
@@ -273,7 +286,6 @@ def main() -> None:
         if common.due(step, cfg.save_steps, steps):
             checkpoints.save(step)
     export(model, tokenizer, cfg, "final")
-    _say_if_no_better(checkpoints.progress, cfg)
     log.close(finished=True)
 
 
@@ -289,48 +301,39 @@ CPU_CHUNK_TOKENS = 2048  # larger chunks fall out of a CPU's caches and run slow
 class _Answers(Sequence[int]):
     """`target`, then the rest of `places`. Thousands of rows with one query can share `places`, and need no copies."""
 
-    def __init__(self, target: int, places: np.ndarray) -> None:
+    def __init__(self, target: int, places: set[int]) -> None:
         self.target, self.places = target, places
 
     def __len__(self) -> int:
         return len(self.places)
 
     def __getitem__(self, index: Any) -> Any:
-        return np.concatenate([[self.target], self.places[self.places != self.target]])[index]
+        return [self.target, *self.places - {self.target}][index]
 
 
 def training_batch(data: common.Cache, step: int, cfg: Config) -> Batch:
     """The global batch. Every rank builds the same one, so they agree on the distinct passages without a word."""
-    rows = _Rows(data, [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(data))])
-    targets, passages = _draw_passages(rows, cfg.num_negatives, np.random.default_rng([cfg.seed, step, 1]))
+    rows = [Row(data[index]) for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(data))]
+    rng = np.random.default_rng([cfg.seed, step, 1])
+    queries = [row.text(0) for row in rows]
+    drawn = [_draw(row, cfg.num_negatives, rng) for row in rows]
+    passages = dict(text for texts in drawn for text in texts)
     place = {passage: index for index, passage in enumerate(passages)}
-    answers: dict[int, list[int]] = defaultdict(list)  # the batch's passages that any row gives as a query's positive
-    for query, answer in dict.fromkeys(rows.right_pairs()):
-        if answer in place:
-            answers[query].append(place[answer])
-    shared = {query: np.array(places) for query, places in answers.items() if len(places) > 32}  # too many to copy
+    answers: dict[bytes, set[int]] = defaultdict(set)  # the batch's passages that any row gives as a query's positive
+    for row, (query, _) in zip(rows, queries, strict=True):
+        answers[query].update(place[passage] for passage, _ in map(row.text, row.positives) if passage in place)
     positives: list[Sequence[int]] = []
-    for query, target in zip(rows.identities(rows.every, 0), (place[target] for target in targets), strict=True):
-        if query in shared:
-            positives.append(_Answers(target, shared[query]))
-        else:
-            positives.append([target, *(other for other in answers[query] if other != target)])
-    return Batch(rows.ids(rows.every, 0), list(passages.values()), positives)
+    for (query, _), texts in zip(queries, drawn, strict=True):
+        found = _Answers(place[texts[0][0]], answers[query])
+        positives.append(found if len(found) > 32 else found[:])
+    return Batch([ids for _, ids in queries], list(passages.values()), positives)
 
 
-def _draw_passages(rows: "_Rows", most: int, rng: np.random.Generator) -> tuple[list[int], dict[int, np.ndarray]]:
-    """Draw each row's positive and up to `most` negatives. Gives the positives, and all passages' ids, by identity."""
-    targets, owners, numbers = [], [], []  # the passage drawn is text numbers[i] of row owners[i]
-    for row, (positive_count, text_count) in enumerate(zip(rows.positive_counts, rows.text_counts, strict=True)):
-        target = 1 + int(rng.integers(positive_count)) if positive_count > 1 else 1
-        negatives = list(range(1 + positive_count, text_count))
-        rng.shuffle(negatives)
-        targets.append(target)
-        for number in (target, *negatives[:most]):
-            owners.append(row)
-            numbers.append(number)
-    passages = dict(zip(rows.identities(owners, numbers), rows.ids(owners, numbers), strict=True))
-    return rows.identities(rows.every, targets), passages
+def _draw(row: "Row", most: int, rng: np.random.Generator) -> list[tuple[bytes, np.ndarray]]:
+    """One of the row's positives, then up to `most` of its negatives."""
+    positive, negatives = row.positives[rng.integers(len(row.positives))], list(row.negatives)
+    rng.shuffle(negatives)
+    return [row.text(number) for number in (positive, *negatives[:most])]
 
 
 def make_chunks(batch: Batch, cfg: Config, world: World, pad_id: int) -> list[Chunk]:
@@ -386,8 +389,8 @@ NOT_A_TEXT = re.compile(r"[-\d. ]+|(sentence|text|passage|document|answer|contex
 
 _LABELS = ("label", "labels", "score", "relevance", "relevant", "is_relevant", "is_duplicate")
 _WRONG, _RIGHT = {"0", "-1", "false", "no"}, {"1", "true", "yes", "", "none"}  # as values of those
-_NO_TEXTS = ("title", "body", "content", "summary", "source", "target", "input", "entailment", "contradiction")
-_AN_ID = re.compile(r"(?=\D*\d)[\w.:/#-]{1,64}|\[[\d, ]+\]", re.ASCII)
+_NO_TEXTS = {"title", "body", "content", "summary", "source", "target", "input", "entailment", "contradiction"}
+_AN_ID = re.compile(r"(?=.*[0-9])[A-Za-z0-9_.:/#-]+|none")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 table_cells = common.table_cells
 
@@ -403,9 +406,10 @@ def role(name: str) -> str | None:
 class _Columns(common.Columns):
     def __init__(self, entries: Sequence[str]) -> None:
         super().__init__(entries, tuple(FIELDS))
+        self.unused = ""  # a column of the current file that gets no role by its name
 
     def by_name(self, row: dict[str, Any], named: set[str]) -> dict[str, str]:
-        return {name: kind for name in row if (kind := role(name))}
+        return {name: kind for name in row if (kind := role(name)) and name != self.unused}
 
 
 def _cell_value(cell: Any) -> Any:
@@ -421,7 +425,9 @@ def _cell_value(cell: Any) -> Any:
     return cell
 
 
-def table_rows(path: Path, encoding: str, found: dict[str, str] | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
+def table_rows(
+    path: Path, encoding: str, found: dict[str, str] | None = None, unused: str = ""
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """With no header, the columns are query, positive and an optional negative. `found` gets each column's role."""
     roles: Sequence[str | None] = []
     header: list[str] = []
@@ -432,8 +438,7 @@ def table_rows(path: Path, encoding: str, found: dict[str, str] | None = None) -
             roles, header = named, [cell.strip().lower() for cell in cells]
         elif "".join(cells).strip():
             if not roles:
-                are_texts = not any(NOT_A_TEXT.fullmatch(cell) or cell.lower() in _NO_TEXTS for cell in cells)
-                clear = len(cells) in (2, 3) and not any(named) and are_texts
+                clear = len(cells) in (2, 3) and not any(named) and not any(map(NOT_A_TEXT.fullmatch, cells))
                 cure = "make the first line a header of query, positive and negative, or name its columns with --fields"
                 require(clear and all(cells[:2]), f"{where}: the columns are unclear; {cure}")
                 roles = [*FIELDS][: len(cells) if common.suffix(path) == ".csv" else 3]
@@ -442,9 +447,10 @@ def table_rows(path: Path, encoding: str, found: dict[str, str] | None = None) -
             row = {}
             for place, (kind, cell) in enumerate(zip(roles, cells, strict=False)):
                 name = header[place] if header else f"column {place + 1}, with no header"
-                row[f"{kind}_{place}" if kind else name] = cell if kind == "query" else _cell_value(cell)
+                if name != unused:
+                    row[f"{kind}_{place}" if kind else name] = cell if kind == "query" else _cell_value(cell)
                 if found is not None:
-                    found[name] = kind or "ignored"
+                    found[name] = kind if kind and name != unused else "ignored"
             yield where, row
 
 
@@ -466,39 +472,52 @@ def row_texts(where: str, row: dict[str, Any]) -> tuple[str, list[str], list[str
     return found["query"][0], found["positive"], found["negative"]
 
 
-def _file_texts(path: Path, cfg: Config, columns: _Columns) -> Iterator[tuple[str, list[str], list[str]]]:
-    """The `row_texts` of a file. Without --fields, refuse one that as a whole cannot mean what we would train on."""
-    encoding = cfg.encoding
-    is_table = not common.holds_rows(path, encoding)
-    if not is_table:
-        rows = common.read_rows(path, encoding)
-    elif columns.named:
-        rows = common.table_rows(path, encoding)
-    else:
-        rows = table_rows(path, encoding, columns.found)  # which may have no header, and gives the roles itself
-    labels: dict[str, set[str]] = defaultdict(set)
-    texts, ids = Counter[str](), Counter[str]()
-    for where, row in rows:
-        for name in (name for name in _LABELS if name in row and len(labels[name]) < 1000):
-            labels[name].add(str(row[name]).strip().lower().removesuffix(".0"))
-        if not is_table:
-            row = columns.assign(where, row)
-        elif columns.named:
-            row = {name: v if name == "query" else _cell_value(v) for name, v in columns.assign(where, row).items()}
-        query, positives, negatives = row_texts(where, row)
-        for kind, found in (("query", [query]), ("positive", positives), ("negative", negatives)):
-            texts[kind] += len(found)
-            ids[kind] += sum(bool(_AN_ID.fullmatch(text[:9999])) for text in found)
-        yield query, positives, negatives
-    insists = any(kind != "negative" for kind, _, _ in columns.named)
-    insist = "or insist by naming the columns, as in --fields query=COLUMN positive=COLUMN"
-    for name in (name for name, values in labels.items() if values & _WRONG):
-        is_verdict = labels[name] <= _WRONG | _RIGHT and not insists
+def _column_values(path: Path, encoding: str) -> dict[str, set[str]]:
+    """Up to a thousand distinct values of each column, as short texts. A table's first line stands for its header."""
+    rows: Iterable[Iterable[tuple[str, Any]]] = (row.items() for _, row in common.read_rows(path, encoding))
+    if not common.holds_rows(path, encoding):
+        lines = (cells for _, cells in table_cells(path, encoding) if any(cells))
+        header = [name.strip().lower() for name in next(lines, [])]
+        rows = (zip(header, cells, strict=False) for cells in lines)
+    values: dict[str, set[str]] = defaultdict(set)
+    for name, value in chain.from_iterable(rows):
+        if len(values[name]) < 1000:
+            values[name].add(str(value)[:300].replace('"', "'").strip().lower().removesuffix(".0"))
+    return values
+
+
+def _refuse_mistakes(path: Path, values: dict[str, set[str]]) -> None:
+    """Such files would train with a fine-looking loss."""
+    insist = "or name the columns, as in --fields query=COLUMN positive=COLUMN"
+    is_header = _NO_TEXTS & values.keys() and not any(map(role, values))
+    require(not is_header, f"{path}:1: the columns {list(values)[:10]} have no roles; rename them, {insist}")
+    for name, seen in values.items():
+        is_verdict = name in _LABELS and seen & _WRONG and seen & _RIGHT and seen <= _WRONG | _RIGHT
         require(not is_verdict, f"{path}: {name!r} marks some pairs as wrong; keep only the right ones, {insist}")
-        columns.found[f"{name}, though it is 0 or false in rows that are trained as right"] = "ignored"
-    for kind, fewest in (("query", 2), ("positive", 1), ("negative", 2)):
-        all_ids = texts[kind] >= fewest and ids[kind] == texts[kind] and not insists
-        require(not all_ids, f"{path}: every {kind} is an id, not a text; put the texts in their place, {insist}")
+        are_numbers = role(name) == "positive" and re.fullmatch(r"[][', ]*\d[][', \d]*", "".join(seen))
+        require(not are_numbers, f"{path}: every positive is an id, not a text; put the texts there, {insist}")
+
+
+def _file_texts(path: Path, cfg: Config, columns: _Columns) -> Iterator[tuple[str, list[str], list[str]]]:
+    """The `row_texts` of a file."""
+    values = _column_values(path, cfg.encoding)
+    if not cfg.is_resuming and all(entry.role == "negative" for entry in columns.named):
+        _refuse_mistakes(path, values)
+    words = (word for value in values["hard_negatives"] for word in re.findall("[^][,' ]+", value)[:3])
+    columns.unused = "hard_negatives" if all(map(_AN_ID.fullmatch, words)) else ""  # some data sets keep ids there
+    if common.holds_rows(path, cfg.encoding):
+        rows = columns.rows(path, cfg.encoding)
+    elif columns.named:
+        rows = (
+            (where, _with_lists(columns.assign(where, row))) for where, row in common.table_rows(path, cfg.encoding)
+        )
+    else:
+        rows = table_rows(path, cfg.encoding, columns.found, columns.unused)
+    return starmap(row_texts, rows)
+
+
+def _with_lists(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: cell if name == "query" else _cell_value(cell) for name, cell in row.items()}
 
 
 def training_texts(cfg: Config) -> Iterator[tuple[str, list[str], list[str]]]:
@@ -530,35 +549,6 @@ class Row:
         return identity.tobytes(), ids
 
 
-class _Rows:
-    """Many a `Row` at once, since one by one a batch of thousands would keep the device waiting."""
-
-    def __init__(self, data: common.Cache, indices: list[int]) -> None:
-        self.values, self.starts, self.every = data.values, data.offsets[indices], np.arange(len(indices))
-        self.positive_counts: list[int] = self.values[self.starts].tolist()
-        self.text_counts: list[int] = self.values[self.starts + 1].tolist()
-
-    def _bounds(self, rows: Any, numbers: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Where text numbers[i] of rows[i] starts and ends."""
-        starts = self.starts[rows]
-        entries = starts + 2 + numbers
-        return starts + self.values[entries], starts + self.values[entries + 1]
-
-    def identities(self, rows: Any, numbers: Any) -> list[int]:
-        starts, _ = self._bounds(rows, numbers)
-        return self.values[starts[:, None] + np.arange(_IDENTITY_WORDS)].view(np.int64).ravel().tolist()
-
-    def ids(self, rows: Any, numbers: Any) -> list[np.ndarray]:
-        starts, ends = (bound.tolist() for bound in self._bounds(rows, numbers))
-        return [self.values[start + _IDENTITY_WORDS : end] for start, end in zip(starts, ends, strict=True)]
-
-    def right_pairs(self) -> Iterator[tuple[int, int]]:
-        """The identities of each row's query with each of its positives."""
-        owners = self.every.repeat(self.positive_counts)
-        numbers = [number for count in self.positive_counts for number in range(1, 1 + count)]
-        return zip(self.identities(owners, 0), self.identities(owners, numbers), strict=True)
-
-
 _IDENTITY_WORDS = 2  # of a text's hash. Texts that are equal only after truncation stay distinct
 
 
@@ -583,6 +573,7 @@ def _token_ids(tokenizer: Any, texts: Iterable[str], prefix: str, length: int) -
         encoded = tokenizer(group, truncation=True, max_length=length)
         for number, ids in enumerate(encoded["input_ids"]):
             is_cut = len(ids) == length and (not tokenizer.is_fast or bool(encoded[number].overflowing))
+            common.require_embedded(tokenizer, ids)
             yield ids or [tokenizer.pad_token_id], is_cut  # an embedding needs a token
 
 
@@ -613,7 +604,7 @@ def encode_rows(
 
 
 def load_data(paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> common.Cache:
-    files = common.data_files(paths, flag_name, TABLES, (), cfg.valid_data)
+    files = common.data_files(paths, flag_name, TABLES, (), cfg.valid_data, by_split=not cfg.is_format_1)
     key = ("pairs", common.tokenizer_key(tokenizer), cfg.q_len, cfg.d_len, cfg.query_prefix, cfg.document_prefix)
     counts, columns = Counter[str](), _Columns(cfg.fields)
     rows = encode_rows(files, tokenizer, cfg, counts, columns)
@@ -734,7 +725,7 @@ def _read_source(model: str, as_plain: bool) -> _Source:
 
 def source_of(cfg: Config) -> _Source:
     """The first release read every model as a plain one, and its runs stay so."""
-    return _read_source(cfg.model_name_or_path, as_plain=cfg.begun_in == 1)
+    return _read_source(cfg.model_name_or_path, as_plain=cfg.is_format_1)
 
 
 def _auto_class(config: Any) -> Any:
@@ -779,12 +770,12 @@ def adopt_model(cfg: Config, full_length: bool = False) -> tuple[Any, Any]:
         "d_len": min(d_len, encoder.get("document_length") or stated),
     }
     for name, value in defaults.items():
-        if name not in cfg.given and not cfg.begun_in:
+        if name not in cfg.given and not cfg.is_resuming:
             setattr(cfg, name, value)
     problem = f"--model_name_or_path {cfg.model_name_or_path} pools"
     require(cfg.pooling in _POOLINGS, f"{problem} by {cfg.pooling}, which this trainer lacks; choose with --pooling")
     skips_prompt = not source.files[source.pooling_file].get("include_prompt", True)
-    if skips_prompt and (cfg.query_prefix or cfg.document_prefix) and not cfg.begun_in:
+    if skips_prompt and (cfg.query_prefix or cfg.document_prefix) and not cfg.is_resuming:
         require("pooling" in cfg.given, f"{problem} without the prompt (include_prompt); --pooling takes all tokens")
     kinds = ", ".join(module["type"].rpartition(".")[2] for module in source.modules)
     origin = "a plain encoder" if source.is_plain else f"a sentence-transformers model ({kinds})"
@@ -796,7 +787,8 @@ def adopt_model(cfg: Config, full_length: bool = False) -> tuple[Any, Any]:
 def _end_every_text(tokenizer: Any) -> None:
     """Else a decoder's last state would be that of whatever word a text ends in, or was truncated at."""
     ids = tokenizer("a")["input_ids"]
-    if tokenizer.is_fast and tokenizer.eos_token_id not in (None, ids[-1]):
+    is_open = ids[-1] == tokenizer("a", add_special_tokens=False)["input_ids"][-1]
+    if tokenizer.is_fast and tokenizer.eos_token and is_open:
         if tokenizer.num_special_tokens_to_add():  # the next lines rebuild its template, so name what begins a text
             tokenizer.bos_token = tokenizer.bos_token or tokenizer.convert_ids_to_tokens(ids[0])
         tokenizer.add_bos_token = ids[0] == tokenizer.bos_token_id
@@ -820,7 +812,7 @@ def _fit_tokenizer(tokenizer: Any, cfg: Config, config: Any) -> Any:
         backend = tokenizer.backend_tokenizer
         others = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
-    if cfg.pooling == "last" and source_of(cfg).is_plain and cfg.begun_in != 1:
+    if cfg.pooling == "last" and source_of(cfg).is_plain and not cfg.is_format_1:
         _end_every_text(tokenizer)
     least, most = tokenizer.num_special_tokens_to_add() + 1, _positions(cfg, config)
     for name, length in (("q_len", cfg.q_len), ("d_len", cfg.d_len)):
@@ -853,7 +845,8 @@ def _add_adapters(model: Any, rank: int) -> None:
     kinds = {name: type(module) for name, module in model.named_modules() if not name.startswith("pooler.")}
     layers = [name for name, kind in kinds.items() if issubclass(kind, nn.Linear | Conv1D)]
     settings = {"r": rank, "lora_alpha": 2 * rank, "fan_in_fan_out": Conv1D in kinds.values()}
-    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=layers, **settings), model)
+    config = peft.LoraConfig(target_modules=layers, base_model_name_or_path=model.name_or_path, **settings)
+    peft.inject_adapter_in_model(config, model)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -862,6 +855,15 @@ def _add_adapters(model: Any, rank: int) -> None:
 def _adapters(model: Any) -> nn.Module:
     """What a LoRA run's checkpoints hold. The frozen weights stay in the source."""
     return nn.ParameterDict({name.replace(".", "/"): p for name, p in model.named_parameters() if p.requires_grad})
+
+
+def _save_adapter(model: Any, folder: Path) -> None:
+    """As `peft.PeftModel.from_pretrained` takes it."""
+    model.peft_config["default"].save_pretrained(folder)
+    adapters = {
+        name.replace(".default", ""): p for name, p in model.named_parameters("base_model.model") if "lora_" in name
+    }
+    safetensors.torch.save_file(adapters, folder / "adapter_model.safetensors")
 
 
 @torch.no_grad()
@@ -963,12 +965,6 @@ def _mean_scores(
     return dict(zip(("valid_loss", "recall@1", "recall@10", "mrr@10", "ndcg@10"), totals.tolist(), strict=True))
 
 
-def _say_if_no_better(progress: dict[str, Any], cfg: Config) -> None:
-    judge, first = progress.get("first_score", ("", 0.0))
-    if cfg.max_steps and judge == progress["judge"] and "best" in progress and -progress["best"] <= first:
-        common.say(f"notice: no evaluation beat step 0 (ndcg@10 {first:.4g}), so best/ is no better than the source")
-
-
 @torch.no_grad()
 def embed_texts(
     model: Any, tokenizer: Any, texts: list[str], kind: str, cfg: Config, world: World, normalize: bool = True
@@ -982,43 +978,57 @@ def embed_texts(
     return vectors[torch.cat([chunk.places for chunk in chunks]).argsort()]
 
 
-def _export_files(model: Any, tokenizer: Any, cfg: Config) -> dict[str, Any]:
-    """The source's files for sentence-transformers, changed only where this run's flags differ from them."""
-    source = source_of(cfg)
-    files = copy.deepcopy(source.files)
-    encoder, about, pooling = files[_ENCODER_FILE], files[_MODEL_FILE], files[source.pooling_file]
-    stated = _stated_length(cfg, model.config, tokenizer)
-    if cfg.begun_in == 1:
+def _export_lengths(encoder: dict[str, Any], stated: float, cfg: Config) -> None:
+    """The export truncates no earlier than the source or the run did."""
+    if cfg.is_format_1:
         encoder["max_seq_length"] = cfg.d_len
     elif stated < 2**24:  # else the source never truncates
         encoder["max_seq_length"] = max(stated, cfg.q_len, cfg.d_len)
     for name, length in (("query_length", cfg.q_len), ("document_length", cfg.d_len)):
         if encoder.get(name):
             encoder[name] = max(encoder[name], length)
-    prompts = {"query": cfg.query_prefix, "document": cfg.document_prefix}
-    if source.is_plain or any(prefix != source.prompt(kind) for kind, prefix in prompts.items()):
-        others = {
-            name: text for name, text in (about.get("prompts") or {}).items() if name not in ("passage", "corpus")
-        }
-        about["prompts"] = others | prompts
-        if about.get("default_prompt_name") not in prompts:  # it would stand in for an empty prefix
-            about.pop("default_prompt_name", None)
+
+
+def _export_prompts(about: dict[str, Any], cfg: Config) -> None:
+    """The export states both prompts as they were trained, under each name that the source has for them."""
+    prompts = about.get("prompts") or {}
+    for_documents = dict.fromkeys(["document", *prompts.keys() & {"passage", "corpus"}], cfg.document_prefix)
+    about["prompts"] = prompts | {"query": cfg.query_prefix} | for_documents
+    if not (cfg.query_prefix or cfg.document_prefix):
+        about.pop("default_prompt_name", None)  # it would stand in for them
+
+
+def _export_pooling(pooling: dict[str, Any], width: int, cfg: Config) -> dict[str, Any]:
+    """The source's own settings, where those describe this run."""
     skips_prompt = not pooling.get("include_prompt", True) and (cfg.query_prefix or cfg.document_prefix)
-    width = pooling.get("word_embedding_dimension", pooling.get("embedding_dimension"))
-    if cfg.pooling != source.pooling or skips_prompt or width != model.config.hidden_size:
-        switches = {f"pooling_mode_{mode}": name == cfg.pooling for name, mode in _POOLINGS.items()}
-        files[source.pooling_file] = {"word_embedding_dimension": model.config.hidden_size, **switches}
+    stated_width = pooling.get("word_embedding_dimension", pooling.get("embedding_dimension"))
+    if cfg.pooling == source_of(cfg).pooling and stated_width == width and not skips_prompt:
+        return pooling
+    switches = {f"pooling_mode_{mode}": name == cfg.pooling for name, mode in _POOLINGS.items()}
+    return {"word_embedding_dimension": width, **switches}
+
+
+def _export_files(model: Any, tokenizer: Any, cfg: Config, folder: Path) -> None:
+    """Write the source's files for sentence-transformers, changed only where this run differs from them."""
+    source = source_of(cfg)
+    files: dict[str, Any] = copy.deepcopy(source.files) | {"modules.json": source.modules}
+    _export_lengths(files[_ENCODER_FILE], _stated_length(cfg, model.config, tokenizer), cfg)
+    _export_prompts(files[_MODEL_FILE], cfg)
+    files[source.pooling_file] = _export_pooling(files[source.pooling_file], model.config.hidden_size, cfg)
+    if (cfg.max_steps or cfg.is_resuming) and not source.paths("Normalize"):
+        files[_MODEL_FILE]["similarity_fn_name"] = "cosine"  # training has given the vectors' lengths no meaning
+    for module in source.modules:
+        (folder / module["path"]).mkdir(exist_ok=True)
     for path, layer in zip(source.paths("Dense"), getattr(model, "dense_layers", ()), strict=True):
         files[f"{path}/config.json"]["in_features"] = layer.linear.in_features
-    if (cfg.max_steps or cfg.begun_in) and not source.paths("Normalize"):
-        about["similarity_fn_name"] = "cosine"  # training has given the vectors' lengths no meaning
-    return {"modules.json": source.modules} | {path: content for path, content in files.items() if content}
+        safetensors.torch.save_file(layer.state_dict(), folder / path / "model.safetensors")
+    for path in filter(files.get, files):
+        (folder / path).write_text(json.dumps(files[path], indent=2))
 
 
 @common.on_rank_zero
 def export(model: Any, tokenizer: Any, cfg: Config, name: str) -> None:
     """A Hugging Face folder, with the small files that tell sentence-transformers how to pool and normalise."""
-    source = source_of(cfg)
     encoder = _merged(model, cfg) if cfg.lora_rank else model
     weights = {key: weight for key, weight in encoder.state_dict().items() if not key.startswith("dense_layers.")}
     with common.whole_folder(Path(cfg.output_dir, name)) as folder:
@@ -1027,12 +1037,9 @@ def export(model: Any, tokenizer: Any, cfg: Config, name: str) -> None:
         if getattr(tokenizer, "add_eos_token", False):  # transformers 4 goes by these two, and 5 leaves them out
             changes |= {"add_bos_token": tokenizer.add_bos_token, "add_eos_token": True}
         common.update_json(folder / "tokenizer_config.json", changes)
-        for module in source.modules:
-            (folder / module["path"]).mkdir(exist_ok=True)
-        for path, content in _export_files(model, tokenizer, cfg).items():
-            (folder / path).write_text(json.dumps(content, indent=2))
-        for path, layer in zip(source.paths("Dense"), getattr(model, "dense_layers", ()), strict=True):
-            safetensors.torch.save_file(layer.state_dict(), folder / path / "model.safetensors")
+        _export_files(model, tokenizer, cfg, folder)
+        if cfg.lora_rank:
+            _save_adapter(model, folder / "adapter")  # at the top, it would be loaded on top of the merged weights
 
 
 # ---------------------------------------------------------------- Flags and start-up
@@ -1045,9 +1052,7 @@ _HELP_GROUPS = {
 
 
 def _check_flags(cfg: Config) -> None:
-    cfg.at_least(1e-6, "temperature")
     require(min(cfg.matryoshka_dims, default=1) > 0, "--matryoshka_dims must be at least 1")
-    require(cfg.lora_rank <= 4096, "--lora_rank must be at most 4,096")
     require(not (cfg.lora_rank and cfg.from_scratch), "--lora_rank needs trained weights; leave out --from_scratch")
     require(not cfg.lora_rank or importlib.util.find_spec("peft"), "--lora_rank needs `pip install peft`")
     sizes = cfg.chunk_sizes
@@ -1065,11 +1070,9 @@ def _open_run(cfg: Config, world: World, train: Any, valid: common.Cache | None)
     if cfg.max_epochs is not None and not has_steps:
         cfg.max_steps = math.ceil(cfg.max_epochs * rows / cfg.global_batch_size)
     fixed = ("pooling", "q_len", "d_len", "query_prefix", "document_prefix", "lora_rank")
-    judge, recalled = valid and valid.digest, ("num_negatives", "matryoshka_dims")
-    checkpoints = common.Checkpoints(cfg, world, fixed, judge, recalled, train_data=train and train.digest)
+    checkpoints = common.Checkpoints(cfg, world, fixed, valid and valid.digest, train_data=train and train.digest)
     common.announce(cfg, world, cfg.max_steps, rows, "rows", {"batch_size": is_given, "max_epochs": has_steps})
-    if cfg.max_epochs is None and not has_steps and cfg.max_steps * cfg.global_batch_size > 20 * rows:
-        common.say(f"notice: the default of {cfg.max_steps:,} steps is very many epochs here; consider --max_epochs")
+    common.say("training and validation score by the cosine of whole vectors, whatever similarity the model names")
     return checkpoints
 
 

@@ -28,11 +28,11 @@ import unicodedata
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, redirect_stderr, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -55,22 +55,22 @@ class Config(common.Flags):
     train_data: list[str] = flag([], "files or folders; with none, a built-in sample", "--dataset_paths")
     stage: Literal[0, 1, 2] = flag(2, "0 trains the coder, 1 the input layer and the head, 2 everything")
     head: Literal["plain", "mixture", "columns"] = flag("plain", "columns writes in any font; mixture needs --binary")
-    templates: Size = flag(256, "patch templates of the mixture head")
+    templates: Annotated[int, 1, 65_537] = flag(256, "patch templates of the mixture head")
     coder_path: str = flag("", "a stage 0 folder; the GPT-2 then predicts its latents")
-    latent_dim: Size = flag(24, "size of the latent that stage 0 learns")
+    latent_dim: Annotated[int, 2, 65_537] = flag(24, "size of the latent that stage 0 learns")
     half_coder: bool = flag(False, "run the frozen coder in half precision")
 
     render_path: str = flag("", "folder in which --font_file is looked up first")
     font_file: str = flag("", "a font's path or installed file name; by default Pillow's own")
-    font_size: float = flag(8.0, "in points")
+    font_size: Annotated[float, 1, math.inf] = flag(8.0, "in points")
     dpi: Size = flag(180, "pixels in 72 points")
-    pixels_per_patch: Size = flag(24, "height of the strip")
-    patch_width: Size | None = flag(None, "by default patches are square")
-    max_seq_length: Size = flag(529, "patches in a strip")
+    pixels_per_patch: Annotated[int, 2, 513] = flag(24, "height of the strip")
+    patch_width: Annotated[int, 1, 4097] | None = flag(None, "by default patches are square")
+    max_seq_length: Annotated[int, 2, 65_537] = flag(529, "patches in a strip")
     binary: bool = flag(False, "pixels are 0 or 1, and the loss is cross-entropy")
     monospace: bool = flag(False, "one character a patch")
     max_missing_share: Amount = flag(0.01, "refuse a corpus in which the font lacks more than this share")
-    mp_workers: Count = flag(0, "threads that render ahead of the step")
+    mp_workers: Annotated[int, 0, 1025] = flag(0, "threads that render ahead of the step")
 
     max_steps: int = flag(1000, "length of the run; 0 only evaluates and exports", "--total_steps")
     global_batch_size: Size = flag(16, "strips in a step, over all ranks", "--batch_size")
@@ -684,8 +684,8 @@ class Strips(common.Cache):
 
     def __init__(self, paths: list[str], flag_name: str, renderer: Renderer, cfg: Config) -> None:
         self.renderer, self.length = renderer, cfg.max_seq_length
-        files = common.data_files(paths, flag_name, valid_data=cfg.valid_data)
         counts, columns = Counter[str](), common.Columns(cfg.fields)
+        files = common.text_files(cfg, paths, flag_name, columns)
         settings = [getattr(cfg, name) for name in DRAWING]
         pillow = Image.__version__, features.check("raqm")
         drawing = renderer.font_bytes, renderer.pinned, renderer.whole_glyphs, settings
@@ -753,34 +753,23 @@ def ahead(function: Callable[[int], Any], steps: range, workers: int) -> Iterato
 
 
 def _load_splits(cfg: Config, renderer: Renderer) -> tuple[Any, Strips | None]:
-    """The training strips are None if the run only exports, and can no longer read them."""
+    """An export needs training strips only for its baselines or, in format 1, its alphabet, and can do without."""
+
+    def load(paths: list[str], flag_name: str) -> Strips:
+        strips = Strips(paths, flag_name, renderer, cfg)
+        strips.report(flag_name, strips.summary, repr(_Record.from_array(strips[0]).text[:200]))
+        return strips
+
     common.use_sample(cfg, "prose", common.sample_prose())
-    train = None
-    if cfg.only_exports:
-        with redirect_stderr(io.StringIO()), suppress(SystemExit):  # this is no refusal, so its line is not shown
-            train = _load_training_split(cfg, renderer)
-    else:
-        train = _load_training_split(cfg, renderer)
+    is_of_use = (cfg.valid_data or cfg.is_format_1) and all(map(os.path.exists, cfg.train_data))
+    train = load(cfg.train_data, "--train_data") if is_of_use or not cfg.only_exports else None
     if not cfg.valid_data:
         return train, None
-    valid = Strips(cfg.valid_data, "--valid_data", renderer, cfg)
-    valid.report("--valid_data", valid.summary)
+    valid = load(cfg.valid_data, "--valid_data")
     valid.keep(cfg.max_valid_samples)
     if train is None:
-        common.say("notice: --train_data cannot be read, so the baselines and real words are those of --valid_data")
+        common.say("notice: --train_data is gone, so the baselines and real words are those of --valid_data")
     return train, valid
-
-
-def _load_training_split(cfg: Config, renderer: Renderer) -> Strips:
-    train = Strips(cfg.train_data, "--train_data", renderer, cfg)
-    train.report("--train_data", train.summary, repr(_Record.from_array(train[0]).text[:200]))
-    by_glyph: dict[bytes, list[str]] = {}
-    for c in train.alphabet:
-        if train.counts[c] >= train.characters / 10_000:
-            by_glyph.setdefault(renderer.glyph(c), []).append(repr(c))
-    if alike := [" = ".join(group) for group in by_glyph.values() if len(group) > 1]:
-        common.say(f"notice: in this font and at this size, these characters draw alike: {', '.join(alike[:30])}")
-    return train
 
 
 # ---------------------------------------------------------------- Models, new and saved
@@ -837,10 +826,8 @@ def read_saved(folder: str) -> Saved:
         return Saved(**about, **tensors, font=Path(folder, "font.ttf").read_bytes())
 
 
-def adopt_earlier_stage(cfg: Config) -> Saved:
-    """The saved model or coder that this run builds on. Its flags go into `cfg`, which may not contradict them."""
-    if cfg.trains_coder:
-        return Saved()
+def _earlier_stage(cfg: Config) -> Saved:
+    """The saved model in --backbone_path, or else the coder in --coder_path."""
     saved = Saved() if cfg.from_scratch else read_saved(cfg.model_name_or_path)
     require(saved.stage != 0, f"--backbone_path {cfg.model_name_or_path} is a coder; give it as --coder_path")
     if cfg.coder_path:
@@ -849,17 +836,22 @@ def adopt_earlier_stage(cfg: Config) -> Saved:
         saved = saved if saved.stage else coder
         same = all(weight.equal(saved.weights.get(name, weight[:0])) for name, weight in coder.weights.items())
         require(same, "--coder_path is not the coder that --backbone_path was trained with; leave the flag out")
-    head_is_chosen = "head" in cfg.given or cfg.begun_in  # on a resume it comes from the checkpoint
-    if saved.stage and head_is_chosen and cfg.head != saved.flags["head"] and cfg.prompt is None:
-        if not cfg.begun_in:
-            common.say(f"notice: the saved head is {saved.flags['head']}, so the backbone is kept and the head is new")
+    return saved
+
+
+def adopt_earlier_stage(cfg: Config) -> Saved:
+    """What this run builds on. Its flags become those of `cfg`, where only the head and the strip may differ."""
+    saved = Saved() if cfg.trains_coder else _earlier_stage(cfg)
+    is_chosen = {name: name in cfg.given or cfg.is_resuming for name in ("head", "max_seq_length")}
+    if saved.stage and is_chosen["head"] and cfg.head != saved.flags["head"] and cfg.prompt is None:
+        common.say(f"notice: the saved head is {saved.flags['head']}, so this run keeps the backbone and has its own")
         saved = _without_head(saved, cfg.head)
+    if saved.stage and not is_chosen["max_seq_length"]:
+        cfg.max_seq_length = saved.strip
     for name, value in saved.flags.items():
         given = getattr(cfg, name)
         require(name not in cfg.given or given == value, f"--{name} is {given}, but the saved model has {value}")
         setattr(cfg, name, value)
-    if saved.stage and "max_seq_length" not in cfg.given and not cfg.begun_in:
-        cfg.max_seq_length = saved.strip
     return saved
 
 
@@ -892,7 +884,7 @@ def build_renderer(cfg: Config, saved: Saved) -> Renderer:
     size = cfg.font_size * cfg.dpi / 72
     fits = 4 <= size <= 1.25 * cfg.pixels_per_patch
     require(fits, f"--font_size and --dpi give {size:.3g} pixels; that must be from 4 to about --pixels_per_patch")
-    whole_glyphs = saved.whole_glyphs if saved.font else cfg.begun_in != 1  # what began with cut glyphs keeps them
+    whole_glyphs = saved.whole_glyphs if saved.font else not cfg.is_format_1  # which cut tall glyphs
     renderer = Renderer(font, size, cfg.pixels_per_patch, cfg.patch_width, cfg.binary, cfg.monospace, whole_glyphs)
     renderer.pinned = {c: renderer._to_bytes(glyph.numpy()) for c, glyph in saved.glyphs.items()}
     return renderer
@@ -1091,9 +1083,14 @@ def continue_prompt(cfg: Config, renderer: Renderer, saved: Saved) -> None:
     written = model.generate(prompt[None].to(device), min(cfg.new_patches, room), cfg.temperature)[0].cpu()
     path = Path(cfg.output_dir, "continuation.png")
     save_picture(picture([("prompt and continuation", torch.cat([prompt, written]))], cfg.pixels_per_patch), path)
+    save_picture(
+        picture([("prompt", prompt), ("continuation", written)], cfg.pixels_per_patch), path.with_stem("parts")
+    )
     if reader := build_reader(renderer, saved.alphabet):
         common.say(text + reader.read(written.numpy(), cut_end=True))
-    common.say(f"the picture is in {path}")
+    if room < cfg.new_patches:
+        common.say(f"notice: it stopped after {room:,} new patches, at the end of the model's strip of {saved.strip:,}")
+    common.say(f"the picture is in {path}, and in parts.png beside it with the prompt set apart")
 
 
 # ---------------------------------------------------------------- Flags and start-up
@@ -1110,12 +1107,6 @@ _HELP_GROUPS = {
 
 def _settle_flags(cfg: Config) -> None:
     cfg.output_dir = cfg.output_dir or os.path.join("out", cfg.exp_type or "latent_gpt2")
-    cfg.at_least(1, "font_size")
-    cfg.at_least(2, ("latent_dim", "pixels_per_patch", "max_seq_length"))
-    for name, most in (("pixels_per_patch", 512), ("patch_width", 4096), ("mp_workers", 1024)):
-        require((getattr(cfg, name) or 0) <= most, f"--{name} must be at most {most:,}")
-    for name in ("templates", "latent_dim", "max_seq_length"):
-        require(getattr(cfg, name) <= 65_536, f"--{name} must be at most 65,536")
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     for name, real in (("num_gpu_per_node", local), ("num_node", ranks // local)):
@@ -1127,15 +1118,14 @@ def _open_run(
     cfg: Config, world: World, renderer: Renderer, saved: Saved, train: Strips | None, valid: Strips | None
 ) -> common.Checkpoints:
     """Take the output folder and say what will happen."""
-    require(cfg.begun_in != 1 or cfg.optim != "muon", "--resume: --optim has changed; undo that or start anew")
+    require(not cfg.is_format_1 or cfg.optim != "muon", "--resume: --optim has changed; undo that or start anew")
     fixed = ("stage", "head", "templates", "latent_dim", "coder_path", "max_seq_length", *DRAWING)
     digests = {
         "font_file": hashlib.sha256(renderer.font_bytes).hexdigest()[:16],
         "train_data": train.digest if train else "",
         "optim": cfg.optim.lower(),  # AdamW has two spellings
     }
-    recalled = ("font_file", "render_path", "optim")
-    checkpoints = common.Checkpoints(cfg, world, fixed, valid and valid.digest, recalled, **digests)
+    checkpoints = common.Checkpoints(cfg, world, fixed, valid and valid.digest, **digests)
     idle = {
         "half_coder": not saved.has_coder,
         "latent_dim": not cfg.trains_coder,

@@ -27,7 +27,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -54,13 +54,13 @@ class Config(common.Flags):
     max_unk_share: Amount = flag(0.05, "refuse a corpus in which more than this share of the tokens is <unk>")
 
     training_objective: Literal["span_corruption", "prefix_lm"] = flag("span_corruption", "what plain text teaches")
-    corruption_rate: float = flag(0.15, "share of a window's tokens that is hidden")
-    mean_span_length: float = flag(3.0, "mean length of a hidden span")
+    corruption_rate: Annotated[float, 1e-9, 1] = flag(0.15, "share of a window's tokens that is hidden")
+    mean_span_length: Annotated[float, 1, math.inf] = flag(3.0, "mean length of a hidden span")
     max_extra_id: Size = flag(100, "most sentinels in a window")
-    source_max_token_len: Size = flag(512, "most tokens of a source")
-    target_max_token_len: Size = flag(512, "most tokens of a target")
+    source_max_token_len: Annotated[int, 3, 100_001] = flag(512, "most tokens of a source")
+    target_max_token_len: Annotated[int, 3, 100_001] = flag(512, "most tokens of a target")
 
-    gpus: Count | None = flag(None, "start this many ranks on this node")
+    gpus: Annotated[int, 0, 257] | None = flag(None, "start this many ranks on this node")
     strategy: Literal["ddp", "fsdp", "deepspeed_stage_3"] = flag("ddp", "fsdp and deepspeed_stage_3 are the same")
     global_batch_size: Size = flag(128, "examples in a step, over all ranks")
     micro_batch_size: Size = flag(2, "examples in one pass of one rank")
@@ -76,7 +76,7 @@ class Config(common.Flags):
     monitor: Literal["avg_train_loss", "valid_loss", "valid_accuracy", "exact_match"] = flag(None, "what picks best/")
     mode: Literal["min", "max"] | None = flag(None, "which way --monitor improves; by default as its name suggests")
     patience: Count = flag(0, "stop when --monitor has not improved for this many epochs; 0 never does")
-    save_top_k: int = flag(0, "keep the weights of this many best epochs; -1 keeps every epoch's")
+    save_top_k: Annotated[int, -1, 2**25] = flag(0, "keep the weights of this many best epochs; -1 keeps every epoch's")
     check_val_every_n_epoch: Size | None = flag(None, "epochs between evaluations; 1 if epochs are judged by them")
     show_training_ex: Count = flag(0, "print a source, its target and the prediction every this many steps")
     log_steps: int = flag(10, "steps between training rows", "--log_every_n_steps")
@@ -99,15 +99,20 @@ def span_counts(length: int, rate: float, mean_span: float) -> tuple[int, int]:
 
 
 def corrupt_spans(
-    tokens: np.ndarray, rate: float, mean_span: float, sentinels: Sequence[int], eos: int, rng: np.random.Generator
+    tokens: Any, rate: float, mean_span: float, sentinels: Sequence[int], eos: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Hide random spans of two or more `tokens`. With sentinels X and Y:
 
     tokens  Thank you for inviting me to your party last week
     source  Thank you X me to your party Y </s>
     target  X for inviting Y last week </s>
+
+    The first token is never hidden and the last always is, so pack short rows into full windows first.
     """
+    tokens = np.asarray(tokens)
     hidden, spans = span_counts(len(tokens), rate, mean_span)
+    if spans > len(sentinels):
+        raise ValueError(f"{len(tokens)} tokens need {spans} sentinels, and there are {len(sentinels)}")
 
     def random_lengths(total: int) -> np.ndarray:  # `spans` of them, none zero; every such split is equally likely
         cuts = np.sort(rng.choice(total - 1, spans - 1, replace=False)) + 1
@@ -298,6 +303,8 @@ def main() -> None:
 
 # ---------------------------------------------------------------- Data
 
+_SENTINEL = re.compile(r"(<extra_id_\d+>)")
+
 
 def plain_encoder(tokenizer: Any) -> Callable[[list[str]], list[list[int]]]:
     """Encodes a literal </s> or <extra_id_0> as the text that it is.
@@ -321,6 +328,30 @@ def plain_encoder(tokenizer: Any) -> Callable[[list[str]], list[list[int]]]:
     backend = type(tokenizer.backend_tokenizer).from_str(json.dumps(spec))
     backend.encode_special_tokens = True
     return lambda texts: [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _sentinel_vocabulary(tokenizer: Any) -> dict[str, int]:
+    """ByT5 was pre-trained with its last bytes as sentinels, and never saw its tokenizer's own."""
+    if isinstance(tokenizer, ByT5Tokenizer):
+        return {f"<extra_id_{index}>": 258 - index for index in range(256)}
+    return tokenizer.get_vocab()
+
+
+def _by_name(vocabulary: dict[str, int]) -> dict[str, int]:
+    """The sentinels. mT5 has them inside its vocabulary, with a leading ▁, and those win."""
+    return {name.lstrip("▁"): vocabulary[name] for name in sorted(filter(_SENTINEL.search, vocabulary))}
+
+
+def supervised_encoder(tokenizer: Any) -> Callable[[list[str]], list[list[int]]]:
+    """As `plain_encoder`, but <extra_id_0> and its kin are sentinels."""
+    plain, sentinels = plain_encoder(tokenizer), _by_name(_sentinel_vocabulary(tokenizer))
+
+    def encode(text: str) -> Iterator[int]:
+        parts = _SENTINEL.split(text)
+        for part, ids in zip(parts, plain(parts), strict=True):
+            yield from [sentinels[part]] if part in sentinels else ids
+
+    return lambda texts: [list(encode(text)) for text in texts]
 
 
 class _Columns(common.Columns):
@@ -378,6 +409,8 @@ def records(
             else:
                 cure = "name both with --fields, or take the row as plain text with --fields text=COLUMN"
                 require(row.keys() >= {"source", "target"}, f"{where}: needs a source and a target; {cure}")
+                if isinstance(row["target"], list) and row["target"]:  # of several right answers
+                    row["target"] = row["target"][0]
                 source, target = (common.text_field(where, row, name).strip() for name in ("source", "target"))
                 require(source and target, f"{where}: the source or the target is empty; fill it or remove the row")
                 yield source, target
@@ -410,13 +443,17 @@ def pack(
     """Yield an `_example` for each supervised row, and for each full window of the documents' tokens."""
     encode, eos, unk = plain_encoder(tokenizer), tokenizer.eos_token_id, tokenizer.unk_token_id
     S, T = cfg.source_max_token_len - 1, cfg.target_max_token_len - 1  # less the end-of-sequence token
+    encode_row = encode if cfg.begun_in in (1, 2) else supervised_encoder(tokenizer)  # a stored run stays as it was
     stream: list[int] = []
     for group in common.text_batches(_short_records(records(files, cfg, counts, columns))):
-        sources, targets = encode([source for source, _, _ in group]), encode([target for _, target, _ in group])
-        for (_, is_supervised, ends), source, target in zip(group, sources, targets, strict=True):
+        documents = iter(encode([text for text, answer, _ in group if not answer]))
+        for text, answer, ends in group:
+            source, target = encode_row([text, answer]) if answer else (next(documents), [])
+            common.require_embedded(tokenizer, source + target)
             counts.update(tokens=len(source) + len(target), unknown=source.count(unk) + target.count(unk))
-            if is_supervised:
+            if answer:
                 counts.update(supervised=1, cut_sources=int(len(source) > S), cut_targets=int(len(target) > T))
+                counts.update(target_tokens=len(target), target_unknown=target.count(unk))
                 yield _example([*source[:S], eos], [*target[:T], eos])
             else:
                 stream += [*source, eos] if ends else source
@@ -431,27 +468,41 @@ class Corpus(common.Cache):
     """Windows of packed text and supervised rows, as (source, target) pairs."""
 
     def __init__(self, paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> None:
-        self.cfg, self.eos, self.pad = cfg, tokenizer.eos_token_id, tokenizer.pad_token_id
+        self.cfg, self.eos, self.pad, self.unk = (
+            cfg,
+            tokenizer.eos_token_id,
+            tokenizer.pad_token_id,
+            tokenizer.unk_token_id,
+        )
         S, T = cfg.source_max_token_len, cfg.target_max_token_len
         self.window = max(S, T)
         if cfg.training_objective == "span_corruption":
             self.window = window_length(S, T, cfg.corruption_rate, cfg.mean_span_length)
-            vocabulary = tokenizer.get_vocab()
-            if isinstance(tokenizer, ByT5Tokenizer) and cfg.begun_in != 1:
-                # ByT5 was pre-trained with its last bytes as sentinels, and never saw the tokenizer's own.
-                vocabulary = {f"<extra_id_{index}>": 258 - index for index in range(256)}
-            self.sentinels = self.find_sentinels(vocabulary)
-        files = common.data_files(paths, flag_name, valid_data=cfg.valid_data)
+            self.sentinels = self.find_sentinels(
+                tokenizer.get_vocab() if cfg.is_format_1 else _sentinel_vocabulary(tokenizer)
+            )
         counts, columns = Counter[str](), _Columns(cfg.fields)
+        files = common.text_files(cfg, paths, flag_name, columns)
         markers = cfg.question_marker, cfg.answer_marker
-        key = ("spans", common.tokenizer_key(tokenizer), self.window, S, T, markers, cfg.paragraphs)
+        key = (
+            "spans",
+            common.tokenizer_key(tokenizer),
+            self.window,
+            S,
+            T,
+            markers,
+            cfg.paragraphs,
+            cfg.begun_in in (1, 2),
+        )
         examples = pack(files, tokenizer, self.window, counts, cfg, columns)
         super().__init__(cfg, files, key, np.int32, examples, counts, columns)
         counts = self.counts  # an earlier run may have done the counting
         require(counts["tokens"], f"{flag_name}: {files[0]} holds no text")
         unknown = counts["unknown"] / counts["tokens"]
-        problem = f"{flag_name}: the tokenizer cannot spell this corpus: {unknown:.1%} of its tokens are <unk>"
-        require(unknown <= cfg.max_unk_share, f"{problem}; use a model for its language, or raise --max_unk_share")
+        of_targets = counts["target_unknown"] / max(1, counts["target_tokens"])
+        problem = f"the tokenizer cannot spell this: {unknown:.1%} of its tokens are <unk>, {of_targets:.1%} in targets"
+        is_spelled = cfg.is_resuming or max(unknown, of_targets) <= cfg.max_unk_share
+        require(is_spelled, f"{flag_name}: {problem}; use a model for its language, or raise --max_unk_share")
         self.summary = (
             f"{counts['tokens']:,} tokens, {unknown:.2%} <unk>; {len(self) - counts['supervised']:,} "
             f"windows of {self.window}; {counts['supervised']:,} supervised rows, with {counts['cut_sources']:,} "
@@ -459,13 +510,9 @@ class Corpus(common.Cache):
         )
 
     def find_sentinels(self, vocabulary: dict[str, int]) -> list[int]:
-        """By name: mT5 has them inside its vocabulary, with a leading ▁."""
-        cfg, found = self.cfg, []
+        cfg, sentinels = self.cfg, _by_name(vocabulary)
         _, spans = span_counts(self.window, cfg.corruption_rate, cfg.mean_span_length)
-        for index in range(cfg.max_extra_id):
-            if not (names := [name for name in (f"▁<extra_id_{index}>", f"<extra_id_{index}>") if name in vocabulary]):
-                break
-            found.append(vocabulary[names[0]])
+        found = [sentinels[f"<extra_id_{index}>"] for index in range(min(cfg.max_extra_id, len(sentinels)))]
         require(
             spans <= len(found),
             f"a window of {self.window:,} tokens needs {spans} sentinels, and --max_extra_id {cfg.max_extra_id} and "
@@ -656,7 +703,7 @@ def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, cfg: Config, wo
             losses, likeliest = (scores.view_as(batch.target) for scores in wrapped(batch))
             hits, lengths = ((likeliest == batch.target) * batch.weights).sum(dim=1), batch.weights.sum(dim=1)
             # If each token is the likeliest after the true ones before it, greedy decoding writes just this target.
-            matches = (hits == lengths) & (lengths > 0)
+            matches = (hits == lengths) & (lengths > 0) & (batch.target != valid.unk).all(dim=1)
             totals += torch.stack([(losses * batch.weights).sum(), hits.sum(), lengths.sum(), matches.sum()])
     dist.all_reduce(totals)
     return dict(zip(("loss", "hits", "tokens", "matches"), totals.tolist(), strict=True))
@@ -784,13 +831,6 @@ _HELP_GROUPS = {
 
 def _settle_flags(cfg: Config) -> None:
     """Fill in the defaults that depend on other flags, and refuse what cannot work."""
-    cfg.at_least(-1, "save_top_k")
-    cfg.at_least(1, "mean_span_length")
-    cfg.at_least(3, ("source_max_token_len", "target_max_token_len"))
-    lengths = dict.fromkeys(("source_max_token_len", "target_max_token_len"), 100_000)
-    for name, most in (lengths | {"gpus": 256, "save_top_k": 2**24}).items():
-        require((getattr(cfg, name) or 0) <= most, f"--{name} must be at most {most:,}")
-    require(0 < cfg.corruption_rate < 1, "--corruption_rate must be above 0 and below 1")
     require(cfg.question_marker and cfg.answer_marker, "--question_marker and --answer_marker cannot be empty")
     require(cfg.precision != "fp16", "--precision fp16: T5's activations overflow its range; use bf16 or fp32")
 
@@ -809,7 +849,8 @@ def _settle_flags(cfg: Config) -> None:
     validates = cfg.valid_data or not cfg.train_data  # the built-in sample has a validation split
     cfg.monitor = cfg.monitor or ("valid_loss" if validates else "avg_train_loss")
     cfg.mode = cfg.mode or ("min" if cfg.monitor.endswith("loss") else "max")
-    require(validates or cfg.monitor == "avg_train_loss", f"--monitor {cfg.monitor} needs --valid_data")
+    can_monitor = validates or cfg.monitor == "avg_train_loss" or cfg.max_steps == 0
+    require(can_monitor, f"--monitor {cfg.monitor} needs --valid_data")
     if cfg.monitor != "avg_train_loss" and (cfg.patience or cfg.save_top_k > 0):
         cfg.check_val_every_n_epoch = cfg.check_val_every_n_epoch or 1
 
@@ -854,8 +895,7 @@ def _open_run(cfg: Config, world: World, train: Any, valid: Corpus | None) -> tu
     require(not cfg.gpus or cfg.gpus == local_ranks, f"--gpus is {cfg.gpus}, but this node runs {local_ranks} ranks")
     fixed = ("optimizer", "training_objective", "source_max_token_len", "corruption_rate", "mean_span_length")
     judge = (cfg.monitor, cfg.mode, valid.digest if valid and cfg.monitor != "avg_train_loss" else None)
-    recalled = ("target_max_token_len", "max_extra_id", "question_marker", "answer_marker", "paragraphs")
-    checkpoints = common.Checkpoints(cfg, world, fixed, judge, recalled, train_data=train and train.digest)
+    checkpoints = common.Checkpoints(cfg, world, fixed, judge, train_data=train and train.digest)
     steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
     idle = {
         "max_epochs": cfg.max_steps is not None,
