@@ -34,7 +34,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
 from typing import (
@@ -67,6 +67,7 @@ FORMAT = 3  # of run.json, checkpoints, caches and exports
 
 T = TypeVar("T")
 C = TypeVar("C", bound="Flags")
+Json = dict[str, Any]  # a row of a file, a model's settings, flags or scores
 
 # ---------------------------------------------------------------- Flags
 
@@ -116,7 +117,7 @@ class Flags:
     fields: list[str] = flag([], "which column plays which role, such as text=body or 'text={title}: {body}'")
     max_valid_samples: Count = flag(0, "evaluate on this many examples, the same ones each time; 0 takes all")
     given: tuple[str, ...] = field(default=(), init=False)  # the flags that stood on this run's command lines
-    source_settings: dict[str, Any] = field(default_factory=dict, init=False)  # of the model, that an export gets back
+    source_settings: Json = field(default_factory=dict, init=False)  # of the model, that an export gets back
 
     def __post_init__(self) -> None:
         self._unsettled = vars(self).copy()  # for checkpoints: the flags before a trainer derives some from others
@@ -141,9 +142,11 @@ class Flags:
         """With --resume --max_steps 0 a checkpoint is evaluated and exported, whatever became of its training data."""
         return self.is_resuming and self.max_steps == 0
 
-    def at_least(self, low: float, names: str | Sequence[str]) -> None:
+    def at_least(self, low: float, names: str | Sequence[str], below: float = math.inf) -> None:
+        limit = "" if below == math.inf else f" and below {below:,}"
         for name in _names(names):
-            _require_within(self, name, low, math.inf)
+            value = getattr(self, name)
+            require(value is None or low <= value < below, f"--{name} must be at least {low}{limit}, not {value}")
 
 
 # ---------------------------------------------------------------- Ranks
@@ -171,9 +174,9 @@ def join_ranks(cfg: Flags, tf32: bool = True) -> World:
     if "RANK" in os.environ:
         store, rank, size = next(dist.rendezvous("env://"))
         # torchrun keeps one store over restarts, and the addresses of the dead ranks are still in it.
-        store = dist.PrefixStore(f"restart{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = dist.PrefixStore(f"restart{os.getenv('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     else:
-        require(os.environ.get("WORLD_SIZE", "1") == "1", "WORLD_SIZE is set and RANK is not; launch with torchrun")
+        require(os.getenv("WORLD_SIZE", "1") == "1", "WORLD_SIZE is set and RANK is not; launch with torchrun")
         store, rank, size = dist.HashStore(), 0, 1
     backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     patience = timedelta(minutes=30)  # the others wait while rank 0 saves, and NCCL would give it ten
@@ -274,7 +277,7 @@ def learning_rate(step: int, steps: int, warmup: float, peak: float, floor: floa
     return floor + (peak - floor) * (1 + math.cos(angle)) / 2
 
 
-def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[dict[str, Any]]:
+def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[Json]:
     trained = [p for p in parameters if p.requires_grad]
     return [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
@@ -282,9 +285,8 @@ def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[dict
     ]
 
 
-def adamw_and_muon(model: nn.Module, cfg: Any, world: World, for_muon: nn.Module | None, eps: float = 1e-8) -> list:
-    """Muon for the matrices of the linear layers in `for_muon`, a part of the model, and AdamW for all else."""
-    layers = [] if for_muon is None else for_muon.modules()
+def adamw_and_muon(model: nn.Module, cfg: Any, world: World, layers: Iterable[Any], eps: float = 1e-8) -> list:
+    """Muon for the matrices of the linear ones among `layers`, and AdamW for all else."""
     weights = (layer.weight for layer in layers if isinstance(layer, nn.Linear | transformers.Conv1D))
     matrices = dict.fromkeys(weight for weight in weights if weight.requires_grad)
     groups = decay_groups((p for p in model.parameters() if p not in matrices), cfg.weight_decay)
@@ -405,7 +407,7 @@ def _printable(message: str) -> str:
 
 
 def say(message: str) -> None:
-    if int(os.environ.get("RANK", 0)) == 0:
+    if int(os.getenv("RANK", 0)) == 0:
         try:
             tqdm.write(_printable(message))
             sys.stdout.flush()
@@ -422,7 +424,7 @@ def progress(label: str, unit: str, total: int | None = None, disable: bool = Fa
 def fail(message: str) -> NoReturn:
     """Leave with one line and status 2."""
     report = functools.partial(print, "error:", *_printable(message).split("\n"), file=sys.stderr, flush=True)
-    if int(os.environ.get("LOCAL_RANK", 0)):
+    if int(os.getenv("LOCAL_RANK", 0)):
         # The node's first rank usually has the same complaint, and the launcher ends this one before it repeats it.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         threading.Timer(10, report).start()
@@ -449,29 +451,30 @@ def _names(names: str | Sequence[str]) -> Sequence[str]:
     return names.split() if isinstance(names, str) else names
 
 
-def _require_within(cfg: Flags, name: str, low: float, high: float) -> None:
-    value = getattr(cfg, name)
-    limit = "" if high == math.inf else f" and below {high:,}"
-    require(value is None or low <= value < high, f"--{name} must be at least {low}{limit}, not {value}")
-
-
 def _check_flags(cfg: Flags) -> None:
     for config in (Flags, type(cfg)):
         for name, hint in get_type_hints(config, include_extras=True).items():
             for kind in (hint, *get_args(hint)):  # it may stand in a union with None
                 if get_origin(kind) is Annotated:
-                    _require_within(cfg, name, *kind.__metadata__)
+                    low, below = kind.__metadata__
+                    cfg.at_least(low, name, below)
     require(set(cfg.report_to) <= {"wandb", "tensorboard"}, "--report_to takes wandb, tensorboard or both")
     with or_fail(LookupError, "--encoding", "try utf-8, utf-16, gb18030 or cp1252"):
         "".encode(cfg.encoding)
 
 
-def _help(config: type[Flags], groups: dict[str, Sequence[str]]) -> Iterator[str]:
+def _help(config: type[Flags], groups: Any) -> Iterator[str]:
     """Each flag with its default, under the first title that lists it."""
     flags = {entry.name: entry for entry in fields(config) if entry.init}
     first = ("model_name_or_path", "train_data", "valid_data", "output_dir", "max_steps", "global_batch_size", "lr")
     logs = ("resume", "log_steps", "eval_steps", "max_valid_samples", "save_steps", "keep_checkpoints", "report_to")
-    titles = {"A first run": first, **groups, "Files": ("fields", "encoding", "cache_dir"), "Logs and saves": logs}
+    own = {"This trainer's own": [name for name in flags if name not in Flags.__annotations__]}
+    titles = {
+        "A first run": first,
+        **(groups or own),
+        "Files": ("fields", "encoding", "cache_dir"),
+        "Logs and saves": logs,
+    }
     for title, names in (titles | {"More": list(flags)}).items():
         yield f"\n{title}:"
         for entry in (flags.pop(name) for name in names if name in flags):
@@ -483,20 +486,13 @@ def _help(config: type[Flags], groups: dict[str, Sequence[str]]) -> Iterator[str
             yield textwrap.fill(line, 120, subsequent_indent=" " * 41)
 
 
-class _Given(argparse.Namespace):
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(earlier := getattr(self, name, None), list) and earlier != value:
-            say(f"notice: the later --{name} replaces {earlier}; to give several, put them all after one flag")
-        super().__setattr__(name, value)
-
-
 def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | None = None, groups: Any = None) -> C:
     """`groups` maps titles in --help to flags. Where there is a checkpoint, a flag that is not given comes from it."""
     parser = HfArgumentParser(config, allow_abbrev=False)
-    parser.format_help = lambda: "\n".join([description or "", *_help(config, groups or {}), ""])
+    parser.format_help = lambda: "\n".join([description or "", *_help(config, groups), ""])
     parser.error = lambda message: fail(f"{message} (--help lists the flags)")
     names = [entry.name for entry in fields(config) if entry.init]
-    unset = _Given(**dict.fromkeys(names))  # argparse leaves these as they are
+    unset = argparse.Namespace(**dict.fromkeys(names))  # argparse leaves these as they are
     given = {name: value for name, value in vars(parser.parse_args(argv, unset)).items() if value is not None}
     folder = given.get("output_dir") or config(**given).output_dir
     begun_in, saved = _saved_flags(folder) if given.get("resume") else (None, {})
@@ -510,7 +506,7 @@ def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | 
     return cfg
 
 
-def _is_outdated(name: str, given: dict[str, Any]) -> bool:
+def _is_outdated(name: str, given: Json) -> bool:
     """A new length replaces both of the old ones, and an export evaluates only on data that it is given."""
     if name in ("max_steps", "max_epochs"):
         return "max_steps" in given or "max_epochs" in given
@@ -524,12 +520,13 @@ _MAX_PACKED_ARRAY = 256_000_000  # characters that a compressed JSON array may u
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 _TABLES = (".csv", ".tsv")
 _PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "pyarrow"}  # and the module that unpacks each
-_BINARY = (".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".xlsx", ".docx", ".pdf", ".pt", ".pkl", ".npy", ".bin")
-_ABOUT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "meta", "metadata")
+_ABOUT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|meta|metadata)(\.|$)", re.IGNORECASE)
 _SPLITS = {"train": "train", "training": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "valid")
 _BRACED = re.compile(r"\{([^{}]*)\}")
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+Rows = Iterator[tuple[str, Any]]  # each after its place, such as "a.jsonl:7"
 
 
 def suffix(path: Path) -> str:
@@ -567,7 +564,7 @@ def _of_known_kind(folder: Path, suffixes: Sequence[str], newer: Sequence[str]) 
     inside = [file for file in sorted(folder.iterdir()) if file.is_file() and not file.name.startswith(".")]
     known = (*suffixes, *ROW_SUFFIXES)
     older = [file for file in inside if file.name.lower().removesuffix(".gz").endswith(known)]
-    data = [file for file in inside if file.name.lower().partition(".")[0] not in _ABOUT_DATA]
+    data = [file for file in inside if not _ABOUT_DATA.match(file.name)]
     if set(older) & set(data):
         return older
     return [file for file in data if suffix(file) in (*known, *newer) or holds_rows(file)] or older
@@ -615,10 +612,8 @@ def data_files(
     return files
 
 
-def _not_text(path: Path, encoding: str) -> str:
-    if suffix(path) in _BINARY:
-        return f"is a {suffix(path)} file, which this trainer does not read; unpack it or save it as text or JSON Lines"
-    return f"is not {encoding} text; name its encoding with --encoding (token files end in .bin or .npy)"
+def _not_text(encoding: str) -> str:
+    return f"is not {encoding} text; name its --encoding, or unpack an archive. Token files end in .bin or .npy"
 
 
 @contextmanager
@@ -632,7 +627,7 @@ def _open_text(path: Path, encoding: str) -> Iterator[Any]:
         with io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
             yield file
     except UnicodeError:
-        fail(f"{path}: {_not_text(path, encoding)}")
+        fail(f"{path}: {_not_text(encoding)}")
     except Exception as error:  # each decompressor has errors of its own
         fail(f"{path}: cannot be read: {error}")
 
@@ -642,14 +637,14 @@ def _beginning(path: Path, encoding: str) -> str:
         return file.read(2**14).lstrip("\ufeff \t\n")
 
 
-def read_lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[tuple[str, str]]:
+def read_lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Rows:
     """Yield ("file:number", line), with the line's end as \\n and no byte order mark."""
     empty = True
     with _open_text(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
             where, line = f"{path}:{number}", line.removeprefix("\ufeff")
             if bad := NOT_TEXT.search(line):
-                fail(f"{where}: {'has a NUL, so it ' if bad[0] == chr(0) else ''}{_not_text(path, encoding)}")
+                fail(f"{where}: {'has a NUL, so it ' if bad[0] == chr(0) else ''}{_not_text(encoding)}")
             require(len(line) < limit, f"{where}: the line is over the limit of {limit:,} characters; split it")
             empty = empty and not line.strip()
             yield where, line
@@ -664,7 +659,7 @@ def _parse_json(path: Path, first_line: int, text: str) -> Any:
         fail(f"{where}: invalid JSON ({cause}); expected one object a line, or one array of objects")
 
 
-def json_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+def json_rows(path: Path, encoding: str) -> Rows:
     """JSON Lines, streamed; or one JSON array, loaded whole."""
     if not _beginning(path, encoding).startswith("["):
         lines = read_lines(path, encoding, _MAX_PACKED_ARRAY if suffix(path) == ".json" else MAX_LINE)
@@ -676,13 +671,13 @@ def json_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
     with _open_text(path, encoding) as file:
         text = file.read(limit)
     require(len(text) != limit, f"{path}: a compressed JSON array may hold {limit:,} characters; unpack the file")
-    require(not NOT_TEXT.search(text), f"{path}: {_not_text(path, encoding)}")
+    require(not NOT_TEXT.search(text), f"{path}: {_not_text(encoding)}")
     rows = _parse_json(path, 1, text.removeprefix("\ufeff"))
     require(rows, f"{path}:1: the array is empty")
     yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def arrow_rows(path: Path) -> Iterator[tuple[str, Any]]:
+def arrow_rows(path: Path) -> Rows:
     require(importlib.util.find_spec("datasets"), f"{path}: reading it needs `pip install datasets`")
     import datasets
     import pyarrow.parquet
@@ -695,7 +690,7 @@ def arrow_rows(path: Path) -> Iterator[tuple[str, Any]]:
         yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def table_cells(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
+def table_cells(path: Path, encoding: str) -> Rows:
     """The cells of each row of a CSV or TSV file."""
     lines = functools.partial(read_lines, path, encoding)
     first = next(line for _, line in lines() if line.strip())
@@ -721,7 +716,7 @@ def table_cells(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
         fail(f"{path}:{start}: {error}; put the field in quotation marks, and double those inside it")
 
 
-def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+def table_rows(path: Path, encoding: str) -> Rows:
     header: list[str] = []
     for where, cells in table_cells(path, encoding):
         names = [cell.strip().lower() for cell in cells]
@@ -736,7 +731,7 @@ def table_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
             yield where, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
 
 
-def read_rows(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_rows(path: Path, encoding: str) -> Rows:
     """Yield (place, row) from JSON, a table with a header, Parquet or Arrow. Keys are lower case."""
     if path.is_dir() or suffix(path) in (".parquet", ".arrow"):
         rows = arrow_rows(path)
@@ -754,7 +749,7 @@ class _Field(NamedTuple):
     value: str  # a column, or a template
     needs: list[str]  # the columns in that
 
-    def of(self, where: str, row: dict[str, Any]) -> Any:
+    def of(self, where: str, row: Json) -> Any:
         if _BRACED.search(self.value):
             return _BRACED.sub(lambda name: _cell(where, row, name[1]), self.value)
         return row[self.needs[0]]
@@ -778,7 +773,7 @@ class Columns:
         self.found: dict[str, str] = {}  # from a column or a template to its role, or to "ignored"
         self.empty = 0  # rows whose text is empty
 
-    def by_name(self, row: dict[str, Any], named: set[str]) -> dict[str, str]:
+    def by_name(self, row: Json, named: set[str]) -> dict[str, str]:
         """The role that each column has without --fields, where the roles in `named` come from --fields."""
         return {name: name for name in self.roles if name in row}
 
@@ -792,11 +787,11 @@ class Columns:
         for role, value, _ in self.named:
             require(value in self.found, f"--fields {role}={value}: no row of the data has that column; check its name")
 
-    def assign(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
+    def assign(self, where: str, row: Json) -> Json:
         """The part of `row` that has a role. An entry of --fields holds for the rows that have a column of it."""
         dotted = (name for entry in self.named for name in entry.needs if name.partition(".")[0] in row)
         row = {name: functools.reduce(_inside, name.split("."), row) for name in dotted} | row
-        chosen, used = dict[str, Any](), set[str]()
+        chosen, used = Json(), set[str]()
         for entry in self.named:
             if row.keys() & entry.needs:
                 key = f"{entry.role}_{len(chosen)}" if entry.role in chosen else entry.role
@@ -815,7 +810,7 @@ class Columns:
         self.empty += not str(chosen.get("text", "-")).strip()
         return chosen
 
-    def rows(self, path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    def rows(self, path: Path, encoding: str) -> Rows:
         return ((where, self.assign(where, row)) for where, row in read_rows(path, encoding))
 
 
@@ -843,13 +838,13 @@ def _inside(value: Any, key: str) -> Any:
     return {name.lower(): item for name, item in value.items()}.get(key) if isinstance(value, dict) else None
 
 
-def _cell(where: str, row: dict[str, Any], name: str) -> str:
+def _cell(where: str, row: Json, name: str) -> str:
     """A column's value in a template, where a number will do too."""
     name = name.strip().lower()
     return str(row[name]) if isinstance(row.get(name), int | float) else text_field(where, row, name)
 
 
-def text_field(where: str, row: dict[str, Any], name: str = "text") -> str:
+def text_field(where: str, row: Json, name: str = "text") -> str:
     text = row.get(name)
     if not isinstance(text, str):
         found = f"it holds {json.dumps(text, default=str)[:40]}" if name in row else f"there are {list(row)[:10]}"
@@ -942,8 +937,7 @@ def whole_folder(folder: Path) -> Iterator[Path]:
         cause: BaseException = error
         while cause.__context__:
             cause = cause.__context__
-        is_full = re.search("No space left|quota exceeded|File too large", str(cause))
-        fail(f"could not write {folder}: {cause!r}" + ("; free some space there and run again" if is_full else ""))
+        fail(f"could not write {folder}: {cause!r}; if the disk is full, free some space and run again")
     finally:
         if not os.path.exists(marker):
             shutil.rmtree(scratch, ignore_errors=True)
@@ -988,13 +982,9 @@ def cache_entry(cfg: Flags, key: object) -> Iterator[Path]:
         yield folder
 
 
-def _stamps(files: list[Path]) -> list[tuple[str, int, int]]:
+def _stamps(files: list[Path]) -> list[Any]:
     parts = [part for file in files for part in (sorted(file.iterdir()) if file.is_dir() else [file])]
     return [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
-
-
-def _first_few(files: list[Path]) -> str:
-    return ", ".join(map(str, files[:3])) + (f" and {len(files) - 3:,} more" if files[3:] else "")
 
 
 def _mapped(path: Path, dtype: Any, checksums: dict[str, str]) -> np.ndarray:
@@ -1034,7 +1024,7 @@ class Cache:
         self.files, self.columns = files, columns or Columns()
         with cache_entry(cfg, (_stamps(files), cfg.encoding, cfg.fields, key)) as folder:
             if not folder.exists():
-                say(f"preparing {_first_few(files)}")
+                say(f"preparing the data that begins with {files[0]}")
                 with whole_folder(folder) as scratch:
                     self.write(scratch, (np.asarray(array, dtype) for array in arrays), counts)
                     (scratch / "notes.json").write_text(json.dumps([self.columns.found, self.columns.empty, notes]))
@@ -1048,17 +1038,15 @@ class Cache:
 
     @staticmethod
     def write(folder: Path, arrays: Iterable[np.ndarray], counts: Counter[str] | None) -> None:
-        of_values, end, bar = hashlib.sha256(), 0, progress("prepared", "B")
+        end, bar = 0, progress("prepared", "B")
         with bar, (folder / "values").open("wb") as values, (folder / "offsets").open("wb") as offsets:
             offsets.write(np.int64(0).tobytes())
             for array in arrays:
-                bar.update(array.nbytes)
+                bar.update(values.write(array.tobytes()))
                 end += len(array)
-                values.write(array.tobytes())
                 offsets.write(np.int64(end).tobytes())
-                of_values.update(array.tobytes())
-        checksums = {"values": of_values.hexdigest(), "offsets": _file_digest([folder / "offsets"])}
-        (folder / "about.json").write_text(json.dumps({"format": FORMAT, "sha256": checksums, "counts": counts or {}}))
+        checksums = {name: _file_digest([folder / name]) for name in ("values", "offsets")}
+        update_json(folder / "about.json", {"format": FORMAT, "sha256": checksums, "counts": counts})
 
     def keep(self, count: int) -> None:
         """Only the arrays that `capped` keeps."""
@@ -1069,11 +1057,11 @@ class Cache:
 
     def report(self, flag_name: str, facts: str, example: str = "") -> None:
         """Say how the data was understood."""
-        found = self.columns.found
+        found, names = self.columns.found, ", ".join(map(str, self.files[:3]))
         is_sample = re.fullmatch("[0-9a-f]{24}", self.files[0].parent.name)  # it lies in the cache
         if flag_name == "--train_data" and not is_sample:
             self.columns.require_found()
-        say(f"{flag_name}: {_first_few(self.files)}: {facts}")
+        say(f"{flag_name}: {names}" + (f" and {len(self.files) - 3:,} more" if self.files[3:] else "") + f": {facts}")
         roles = {role: [name for name in found if found[name] == role] for role in (*self.columns.roles, "ignored")}
         listed = "; ".join(f"{role} {names}" for role, names in roles.items() if names) or "none, so read as it stands"
         say(f"  fields: {listed}" + (f"; {self.columns.empty:,} empty rows left out" if self.columns.empty else ""))
@@ -1091,8 +1079,7 @@ def stdlib_definitions() -> Iterator[Any]:
     """The syntax trees of the standard library's documented functions and classes."""
     root = Path(sysconfig.get_path("stdlib"))
     left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings", "pydoc_data"}
-    packages = (path for path in root.iterdir() if path.is_dir() and path.name not in left_out)
-    for path in sorted([*root.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))]):
+    for path in sorted(root.rglob("*.py")):
         if left_out.isdisjoint(path.relative_to(root).parts):
             for node in ast.parse(path.read_bytes()).body:
                 for inner in [node, *node.body] if isinstance(node, ast.ClassDef) else [node]:
@@ -1137,10 +1124,10 @@ def pick_device() -> torch.device:
         warnings.filterwarnings("ignore", "CUDA initialization")  # the refusal below quotes it
         has_gpu = torch.cuda.is_available()
     if has_gpu:
-        index = int(os.environ.get("LOCAL_RANK", 0))
+        index = int(os.getenv("LOCAL_RANK", 0))
         require(index < torch.cuda.device_count(), "this node has more ranks than GPUs; start fewer")
         return torch.device("cuda", index)
-    if torch.version.cuda and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+    if torch.version.cuda and os.getenv("CUDA_VISIBLE_DEVICES") != "":
         try:
             torch.cuda.init()
         except RuntimeError as error:
@@ -1197,8 +1184,8 @@ def loading(cfg: Flags) -> Any:
     return or_fail(Exception, f"--model_name_or_path {cfg.model_name_or_path}{overrides} does not load", cure)
 
 
-def _overrides(cfg: Flags) -> dict[str, Any]:
-    overrides: dict[str, Any] = {}
+def _overrides(cfg: Flags) -> Json:
+    overrides: Json = {}
     for name, _, value in (item.strip().partition("=") for item in cfg.config_overrides.split(",") if item):
         is_new = name not in overrides or cfg.is_format_1
         require(value and is_new, f"--config_overrides: give {name!r} once, as {name}=VALUE")
@@ -1311,7 +1298,7 @@ def trial(cfg: Flags, model: Any) -> Iterator[None]:
     model.train()
 
 
-def update_json(path: Path, changes: dict[str, Any]) -> None:
+def update_json(path: Path, changes: Json) -> None:
     content = json.loads(path.read_bytes()) if path.exists() else {}
     path.write_text(json.dumps(content | changes, indent=2) + "\n")
 
@@ -1452,40 +1439,47 @@ def lock_output(folder: Path) -> Any:
     return lock
 
 
-def _to_recall(flags: dict[str, Any]) -> dict[str, Any]:
+def _absolute(path: Any) -> Any:
+    if isinstance(path, list):
+        return list(map(_absolute, path))
+    return os.path.abspath(path) if isinstance(path, str) and os.path.exists(path) else path
+
+
+def _to_recall(flags: Json) -> Json:
     """The flags that are not about the machine, with paths that hold in any directory."""
-
-    def absolute(path: Any) -> Any:
-        if isinstance(path, list):
-            return list(map(absolute, path))
-        return os.path.abspath(path) if isinstance(path, str) and os.path.exists(path) else path
-
-    kept = {name: value for name, value in flags.items() if name not in _NOT_RECALLED}
-    return kept | {name: absolute(kept[name]) for name in kept if name.endswith(("_data", "_dir", "_path", "_file"))}
+    return {
+        name: _absolute(value) if name.endswith(("_data", "_dir", "_path", "_file")) else value
+        for name, value in flags.items()
+        if name not in _NOT_RECALLED
+    }
 
 
-def _saved_flags(output_dir: str) -> tuple[int | None, dict[str, Any]]:
+def _saved_flags(output_dir: str) -> tuple[int | None, Json]:
     """The format under which the run in `output_dir` began, and the flags that its newest checkpoint hands on."""
     folder = Path(output_dir, "checkpoints")
     unmended = [_helpers_of(marker.with_suffix(""))[0] for marker in folder.glob("step_*.INCOMPLETE")]
     for checkpoint in [*sorted(folder.glob("step_*[0-9]"), reverse=True), *unmended]:
         with suppress(Exception):  # a damaged one; `Checkpoints` says so
-            state = torch.load(checkpoint / "state.pt", map_location="cpu", weights_only=True, mmap=True)
-            if state["format"] == 1:  # it kept its settings among digests
-                settings = {name: v for name, v in state["fixed"].items() if not re.fullmatch("[0-9a-f]{16}", str(v))}
-                return 1, _flags_of_run_json(output_dir) | settings
-            return state["begun_in"], (_flags_of_run_json(output_dir) if state["format"] == 2 else {}) | state[
-                "settings"
-            ]
+            state = _load_state(checkpoint)
+            if state["format"] > 1:
+                return state["begun_in"], _flags_of_run_json(output_dir) | state["settings"]
+            is_digest = re.compile("[0-9a-f]{16}").fullmatch  # format 1 kept those among the flags
+            settings = {name: value for name, value in state["fixed"].items() if not is_digest(str(value))}
+            return 1, _flags_of_run_json(output_dir) | settings
     return None, {}
 
 
-def _flags_of_run_json(output_dir: str) -> dict[str, Any]:
-    """Checkpoints of formats 1 and 2 hold only a few flags."""
+def _load_state(checkpoint: Path) -> Any:
+    return torch.load(checkpoint / "state.pt", "cpu", weights_only=True, mmap=True)
+
+
+def _flags_of_run_json(output_dir: str) -> Json:
+    """For checkpoints of formats 1 and 2, which hold only a few flags."""
     with suppress(OSError, ValueError, KeyError):
         flags = json.loads(Path(output_dir, "run.json").read_bytes())["flags"]
-        names = [name for name in flags["given"] if name != "max_steps" or flags[name] != 0]
-        return _to_recall({name: flags[name] for name in ("given", *names)})
+        return _to_recall(
+            {name: flags[name] for name in ("given", *flags["given"]) if (name, flags[name]) != ("max_steps", 0)}
+        )
     return {}
 
 
@@ -1523,7 +1517,7 @@ class Checkpoints:
         self.settings = json.loads(json.dumps(_to_recall(cfg._unsettled | settled)))  # so that it loads without code
         self.fixed = {name: getattr(cfg, name) for name in names} | digests
         self.step: int = self.claim()
-        self.progress: dict[str, Any] = self.read()["progress"] if self.step else {}
+        self.progress: Json = self.read()["progress"] if self.step else {}
         self.new_judge = self.progress.get("judge", judge) != judge
         self.progress["judge"] = judge
         if self.new_judge and self.progress.pop("best", None) is not None and not cfg.only_exports:
@@ -1564,7 +1558,7 @@ class Checkpoints:
         (self.folder / "STOPPED").unlink(missing_ok=True)
         return self.step
 
-    def _with_identities(self, fixed: dict[str, Any]) -> dict[str, Any]:
+    def _with_identities(self, fixed: Json) -> Json:
         """The path of each model replaced by its identity."""
         shape_only = "model_name_or_path" if self.cfg.from_scratch else None
         return fixed | {
@@ -1586,10 +1580,10 @@ class Checkpoints:
             )
             fail(f"--resume: --{name} has changed ({was!r}, now {now!r}); undo that or start anew")
 
-    def read(self) -> dict[str, Any]:
-        path = self.path(self.step) / "state.pt"
+    def read(self) -> Json:
+        path = self.path(self.step)
         require(path.exists(), f"rank {self.rank} cannot see {path}; --output_dir must be on a shared file system")
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        state = _load_state(path)
         require(state["format"] <= FORMAT, f"{path} was written by a newer release; upgrade to resume it")
         return state
 
@@ -1625,7 +1619,7 @@ class Checkpoints:
         self.write(step, state, stopping)
 
     @on_rank_zero
-    def write(self, step: int, state: dict[str, Any], stopping: bool) -> None:
+    def write(self, step: int, state: Json, stopping: bool) -> None:
         with whole_folder(self.path(step)) as scratch, (scratch / "state.pt").open("wb") as file:
             torch.save(state, file)
         (self.folder / ".trained").touch()  # stays when the user deletes the checkpoints, and so guards final/
@@ -1654,19 +1648,11 @@ def peak_memory_mb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def describe(values: dict[str, Any]) -> str:
+def describe(values: Json) -> str:
     def short(value: Any) -> str:
         return format(value, ".0f" if abs(value) > 999 else ".4g") if isinstance(value, float) else repr(value)
 
     return "  ".join(f"{name} {short(value)}" for name, value in values.items())
-
-
-def _plain(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value.item() if isinstance(value, Tensor | np.generic) else value for name, value in values.items()}
-
-
-def _public(cfg: Flags) -> dict[str, Any]:
-    return {name: value for name, value in vars(cfg).items() if not name.startswith("_")}
 
 
 def announce(cfg: Flags, world: World, steps: int, examples: int, unit: str, idle: dict[Any, Any]) -> None:
@@ -1695,12 +1681,12 @@ class Wandb:
     def __init__(self, cfg: Flags, run_id: str, name: str) -> None:
         import wandb
 
-        name, folder = os.environ.get("WANDB_NAME", name), os.environ.get("WANDB_DIR", cfg.output_dir)
-        self.run = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=_public(cfg))
+        name, folder = os.getenv("WANDB_NAME", name), os.getenv("WANDB_DIR", cfg.output_dir)
+        self.run = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=asdict(cfg))
         self.run.define_metric("*", step_metric="step")  # its own step cannot go back on a resume
         self.image, self.close = wandb.Image, self.run.finish
 
-    def send(self, step: int, values: dict[str, Any]) -> None:
+    def send(self, step: int, values: Json) -> None:
         self.run.log({"step": step} | {name: self.image(v) if name == "picture" else v for name, v in values.items()})
 
 
@@ -1711,7 +1697,7 @@ class TensorBoard:
         self.board = SummaryWriter(Path(cfg.output_dir, "tensorboard"), purge_step=start + 1 if start else 0)
         self.close = self.board.close
 
-    def send(self, step: int, values: dict[str, Any]) -> None:
+    def send(self, step: int, values: Json) -> None:
         for name, value in values.items():
             if name == "picture":
                 self.board.add_image(name, value, step, dataformats="HW")
@@ -1726,7 +1712,7 @@ class Log:
     def __init__(self, cfg: Flags, world: World, start: int, steps: int, name: str = "") -> None:
         self.cfg, self.device, self.steps, self.folder = cfg, world.device, steps, Path(cfg.output_dir)
         self.trackers: dict[str, Wandb | TensorBoard] = {}
-        self.scores: dict[str, Any] = {}  # the latest of each measure
+        self.scores: Json = {}  # the latest of each measure
         if start > steps > 0:
             say(f"notice: the run is at step {start:,}, already past {steps:,}, so nothing is trained")
         self.begin(start, name or self.folder.name)
@@ -1745,12 +1731,17 @@ class Log:
 
     def _write_run(self, start: int) -> str:
         """Write run.json, and return the run's id, which a resume keeps."""
-        run_id, path = os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex(), self.folder / "run.json"
+        run_id, path = os.getenv("WANDB_RUN_ID") or os.urandom(6).hex(), self.folder / "run.json"
         if self.cfg.resume:
             with suppress(OSError, ValueError, KeyError):
                 run_id = json.loads(path.read_bytes())["id"]
         versions = {module.__name__: module.__version__ for module in (torch, transformers, np)}
-        run = {"format": FORMAT, "id": run_id, "flags": _public(self.cfg), "versions": versions}
+        run = {
+            "format": FORMAT,
+            "id": run_id,
+            "flags": asdict(self.cfg) | {"begun_in": self.cfg.begun_in},
+            "versions": versions,
+        }
         if not (start and start >= self.steps and path.exists()):  # else its flags are those that trained the model
             _replace(path, json.dumps(run, indent=2) + "\n")
         return run_id
@@ -1795,8 +1786,9 @@ class Log:
             yield file
 
     @on_rank_zero
-    def write(self, step: int, values: dict[str, Any]) -> None:
-        """A "picture" among the values goes to the trackers alone."""
+    def write(self, step: int, values: Json) -> Json:
+        """Returns the row as it was written. A "picture" among the values goes to the trackers alone."""
+        values = {name: v.item() if isinstance(v, Tensor | np.generic) else v for name, v in values.items()}
         # JSON has no word for infinity, which is the norm of a step that loss scaling skipped.
         row = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
         row.pop("picture", None)
@@ -1805,6 +1797,7 @@ class Log:
         for name, tracker in list(self.trackers.items()):
             with self.optional(name):
                 tracker.send(step, values)
+        return row
 
     def train(self, step: int, *, tokens_per_sample: int = 0, **values: Any) -> None:
         """Call after every step; writes a row every --log_steps."""
@@ -1813,22 +1806,19 @@ class Log:
         self.clock += self.durations[-1]
         if not due(step, self.cfg.log_steps, self.steps):
             return
-        values = _plain(values)
         values["samples_per_s"] = self.cfg.global_batch_size * len(self.durations) / sum(self.durations)
         if tokens_per_sample:
             values["tokens_per_s"] = values["samples_per_s"] * tokens_per_sample
         values["peak_memory_mb"] = peak_memory_mb(self.device)
         self.durations.clear()
-        self.write(step, values)
+        row = self.write(step, values)
         if self.bar.disable:
-            say(f"step {step}/{self.steps}  {describe(values)}")
+            say(f"step {step}/{self.steps}  {describe(row)}")
         else:
-            self.bar.set_postfix(loss=values["loss"], refresh=False)
+            self.bar.set_postfix(loss=row["loss"], refresh=False)
 
-    def evaluation(self, step: int, scores: dict[str, Any]) -> None:
-        scores = _plain(scores)
-        self.write(step, scores)
-        row = {"step": step} | {name: value for name, value in scores.items() if name != "picture"}
+    def evaluation(self, step: int, scores: Json) -> None:
+        row = {"step": step} | self.write(step, scores)
         self.scores |= row
         say(describe(row))
         self.clock = time.perf_counter()  # the time of an evaluation is not the next step's

@@ -33,7 +33,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 import common
-from common import Amount, Count, Share, Size, World, flag, require
+from common import Amount, Count, Json, Share, Size, World, flag, require, say
 
 
 @dataclass
@@ -234,9 +234,11 @@ class NextTokenLoss(nn.Module):
         if not self.fast:
             return plain_loss(self.gpt2, windows, weights, self.dtype)
         hidden = hidden_states(self.gpt2, windows, self.dtype).flatten(0, 1)  # (B T, D)
-        head, targets = self.gpt2.get_output_embeddings().weight, windows[:, 1:]
-        weights = weights[:, None].expand_as(targets)
-        return common.HeadLoss.apply(hidden, head, targets.flatten(), weights.flatten(), self.dtype)
+        head, targets = self.gpt2.get_output_embeddings().weight, windows[:, 1:].flatten()
+        weights = weights.repeat_interleave(windows.shape[1] - 1)  # (B T,)
+        if not torch.is_grad_enabled():
+            return (common.head_scores(hidden, head, targets, self.dtype)[0] * weights).sum()
+        return common.HeadLoss.apply(hidden, head, targets, weights, self.dtype)
 
 
 class Batch(NamedTuple):
@@ -270,7 +272,7 @@ def batch_backward(
 
 def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
-    cfg = common.parse_flags(Config, __doc__, groups=_HELP_GROUPS)
+    cfg = common.parse_flags(Config, __doc__)
     config = _load_config(cfg)
     tokenizer = common.load_tokenizer(cfg, config)
     train, valid, lambada = _load_splits(cfg, config, tokenizer)
@@ -407,15 +409,13 @@ def text_pieces(
         return
     piece = ""
     for _, line in common.read_lines(path, encoding):
-        words = line.rstrip()
+        *parts, piece = common.text_parts(piece + line)  # which cuts only a very long one
+        yield from ((part, False) for part in parts)
+        words = piece.rstrip()
         # No token of GPT-2 runs from a word into the white space after it, so a cut there changes no id.
-        if len(piece) > size and words and line[len(words) :].startswith((" ", "\n")):
-            yield from ((part, False) for part in common.text_parts(piece + words))
-            piece, line = "", line[len(words) :]
-        piece += line
-        if len(piece) > 500_000:  # one long line, or none with a place to cut
-            *parts, piece = common.text_parts(piece)
-            yield from ((part, False) for part in parts)
+        if len(words) > size and piece.startswith((" ", "\t", "\n"), len(words)):
+            yield words, False
+            piece = piece[len(words) :]
     yield piece, True
 
 
@@ -468,7 +468,7 @@ class Windows:
         files = common.text_files(
             cfg, paths, flag_name, columns, suffixes=(".txt", ".bin"), newer=(".npy", ".csv", ".tsv")
         )
-        dtype, survey = np.uint16 if vocabulary <= 2**16 else np.uint32, dict[str, Any]()
+        dtype, survey = np.uint16 if vocabulary <= 2**16 else np.uint32, Json()
         streams = (
             (path, corpus_tokens([path], tokenizer, vocabulary, cfg.encoding, columns, counts)) for path in files
         )
@@ -498,9 +498,8 @@ class Windows:
             first = start - self._starts[number]
             count = min(stop - start, length - first)
             if size:
-                with common.or_fail(OSError, f"{path} can no longer be read", "restore it, then --resume"):
-                    parts.append(np.fromfile(path, f"<u{size}", count, offset=offset + first * size))
-                require(len(parts[-1]) == count, f"{path} has shrunk during the run; restore it, then --resume")
+                with common.or_fail((OSError, ValueError), f"{path} has changed", "restore it, then --resume"):
+                    parts.append(np.fromfile(path, f"<u{size}", count, offset=offset + first * size).reshape(count))
             else:
                 parts.append(self._cache.values[offset + first :][:count])
             start += count
@@ -522,7 +521,7 @@ class Windows:
         return common.to_device(np.array(windows, np.int64), device)  # (B, T + 1)
 
 
-def _survey(streams: Iterable[tuple[Path, Any]], dtype: Any, found: dict[str, Any]) -> Iterator[np.ndarray]:
+def _survey(streams: Iterable[tuple[Path, Any]], dtype: Any, found: Json) -> Iterator[np.ndarray]:
     """Go through each file's ids, and yield those of the texts. `found` gets the places, largest id and digest."""
     digest, places, largest, cached = hashlib.sha256(), [], 0, 0
     with common.progress("checked", "B") as bar:
@@ -606,7 +605,7 @@ def _load_config(cfg: Config) -> Any:
 
 def build_model(cfg: Config, config: Any, world: World) -> Any:
     if "model_name_or_path" in cfg.given and "from_scratch" not in cfg.given and not cfg.is_resuming:
-        common.say("notice: starting from random weights; --from_scratch false loads the model's own")
+        say("notice: starting from random weights; --from_scratch false loads the model's own")
     common.pick_attention(cfg, config, world, cfg.block_size)
     is_gpt2 = config.model_type == "gpt2"
     if is_gpt2:
@@ -636,7 +635,7 @@ def _require_next_token_loss(model: Any) -> None:
 
 def build_optimizers(gpt2: Any, cfg: Config, world: World) -> list[torch.optim.Optimizer]:
     """Call before the adversary is installed: it has an optimiser of its own."""
-    return common.adamw_and_muon(gpt2, cfg, world, gpt2.base_model if cfg.optimizer == "muon" else None)
+    return common.adamw_and_muon(gpt2, cfg, world, gpt2.base_model.modules() if cfg.optimizer == "muon" else ())
 
 
 def _head_loss_suits(model: Any, end_of_text: int, length: int) -> bool:
@@ -667,7 +666,7 @@ def _speed_up(model: Any, tokenizer: Any, cfg: Config) -> None:
     """Choose the path of the loss, build no needless masks, and compile if that is asked for."""
     cfg.fast_loss = _head_loss_suits(model, _end_of_text(tokenizer) or 0, cfg.block_size)
     path = "HeadLoss, which equals plain_loss here" if cfg.fast_loss else "plain_loss, since HeadLoss differs from it"
-    common.say(f"{type(model).__name__} with {model.num_parameters():,} parameters; the loss is {path}")
+    say(f"{type(model).__name__} with {model.num_parameters():,} parameters; the loss is {path}")
     if model.config.model_type == "gpt2":  # windows are never padded, but other families may mask a sliding window
         common.skip_masks(model.config)
     if not cfg.compile:
@@ -686,38 +685,32 @@ def _speed_up(model: Any, tokenizer: Any, cfg: Config) -> None:
 # ---------------------------------------------------------------- Evaluation and export
 
 
-def _summed_loss(model: Any, windows: Tensor, cfg: Config, world: World) -> Tensor:
-    if not cfg.fast_loss:
-        return plain_loss(model, windows, windows.new_ones(len(windows)), world.dtype)
-    hidden, head = hidden_states(model, windows, world.dtype).flatten(0, 1), model.get_output_embeddings().weight
-    return common.head_scores(hidden, head, windows[:, 1:].flatten(), world.dtype)[0].sum()
+@torch.no_grad()
+def _mean_loss(model: Any, valid: Windows, chosen: range, cfg: Config, world: World) -> Tensor:
+    summed_loss = NextTokenLoss(model, world.dtype, cfg.fast_loss)
+    total = torch.zeros((), dtype=torch.float64, device=world.device)
+    for indices in common.batched(chosen[world.rank :: world.size], cfg.micro_batch_size):
+        total += summed_loss(valid.load(indices, world.device), torch.ones(len(indices), device=world.device))
+    dist.all_reduce(total)
+    return total / (len(chosen) * valid.size)
 
 
 def validation_scores(gpt2: Any, valid: Windows, cfg: Config, world: World) -> dict[str, float]:
-    total = torch.zeros((), dtype=torch.float64, device=world.device)
-    for indices in common.batched(range(world.rank, len(valid), world.size), cfg.micro_batch_size):
-        total += _summed_loss(gpt2, valid.load(indices, world.device), cfg, world)
-    dist.all_reduce(total)
-    loss = total / (len(valid) * valid.size)
+    loss = _mean_loss(gpt2, valid, range(len(valid)), cfg, world)
     return {"valid_loss": loss.item(), "perplexity": loss.exp().item()}
 
 
-def _adversary_edge(gpt2: Any, valid: Windows, cfg: Config, world: World) -> dict[str, float]:
+def _adversary_edge(gpt2: Any, valid: Windows, cfg: Config, world: World) -> float:
     """The loss under the generator's masks, less that under random masks with the same rate, noise and windows."""
-    sites = nn.ModuleList(module for module in gpt2.modules() if isinstance(module, AdversarialDropout)).train()
+    sites: Any = nn.ModuleList(module for module in gpt2.modules() if isinstance(module, AdversarialDropout)).train()
     chosen = range(0, len(valid), math.ceil(len(valid) / 256))
-    total = torch.zeros((), dtype=torch.float64, device=world.device)
-    generator = gpt2.transformer.drop.generator
-    for indices in common.batched(chosen[world.rank :: world.size], cfg.micro_batch_size):
-        windows = valid.load(indices, world.device)
-        torch.manual_seed(indices[0])
-        total += _summed_loss(gpt2, windows, cfg, world)
-        torch.manual_seed(indices[0])
-        with generator.register_forward_hook(lambda _, __, logits: torch.zeros_like(logits)):  # equal logits: random
-            total -= _summed_loss(gpt2, windows, cfg, world)
+    torch.manual_seed(world.rank)
+    edge = _mean_loss(gpt2, valid, chosen, cfg, world)
+    torch.manual_seed(world.rank)
+    with sites[0].generator.register_forward_hook(lambda _, __, logits: torch.zeros_like(logits)):  # equal: random
+        edge -= _mean_loss(gpt2, valid, chosen, cfg, world)
     sites.eval()
-    dist.all_reduce(total)
-    return {"adversary_edge": total.item() / (len(chosen) * valid.size)}
+    return edge.item()
 
 
 def lambada_scores(gpt2: Any, passages: common.Cache, world: World) -> dict[str, float]:
@@ -739,12 +732,12 @@ def lambada_scores(gpt2: Any, passages: common.Cache, world: World) -> dict[str,
 @torch.no_grad()
 def evaluate(
     gpt2: Any, tokenizer: Any, valid: Windows | None, lambada: common.Cache | None, cfg: Config, world: World
-) -> dict[str, Any]:
+) -> Json:
     gpt2.eval()
-    scores: dict[str, Any] = validation_scores(gpt2, valid, cfg, world) if valid else {}
+    scores: Json = validation_scores(gpt2, valid, cfg, world) if valid else {}
     with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
         if valid and cfg.dropout_mode == "agd":
-            scores |= _adversary_edge(gpt2, valid, cfg, world)
+            scores["adversary_edge"] = _adversary_edge(gpt2, valid, cfg, world)
         scores |= lambada_scores(gpt2, lambada, world) if lambada else {}
         torch.manual_seed(cfg.seed)
         start = torch.tensor([[_end_of_text(tokenizer) or 0]], device=world.device)
@@ -763,12 +756,6 @@ def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
 
 
 # ---------------------------------------------------------------- Flags and start-up
-
-_HELP_GROUPS = {
-    "The size of the job": ("block_size", "max_epochs", "micro_batch_size", "from_scratch", "config_overrides"),
-    "Dropout": ("dropout_mode", "dropout", "gen_lr", "gen_steps", "gen_entropy"),
-    "The optimiser": ("optimizer", "min_lr", "warmup", "cooldown", "beta1", "beta2", "weight_decay", "max_grad_norm"),
-}
 
 
 def _open_run(cfg: Config, world: World, train: Any, valid: Windows | None) -> tuple[common.Checkpoints, int]:

@@ -25,7 +25,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import chain, starmap
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -36,12 +36,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from tokenizers import normalizers
 from torch import Tensor, nn
-from transformers import AutoModel, AutoModelForTextEncoding
-from transformers.pytorch_utils import Conv1D
+from transformers import AutoModel, AutoModelForTextEncoding, Conv1D
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
 import common
-from common import Amount, Count, Size, World, flag, require
+from common import Amount, Count, Json, Size, World, flag, require, say
 
 
 @dataclass
@@ -232,7 +232,7 @@ def batch_backward(model: Any, batch: Batch, cfg: Config, world: World, scaler: 
 
 def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
-    cfg = common.parse_flags(Config, __doc__, groups=_HELP_GROUPS)
+    cfg = common.parse_flags(Config, __doc__)
     config, tokenizer = adopt_model(cfg)  # a sentence-transformers model brings its pooling, prompts and length
     train, valid = _load_splits(cfg, tokenizer)
 
@@ -252,7 +252,8 @@ def main() -> None:
     # The loop.
     start, steps = checkpoints.step, cfg.max_steps
     log = common.Log(cfg, world, start, steps)
-    drawn = (_chunked_batch(train, step, cfg, world, config) for step in range(start + 1, steps + 1))
+    batches = (training_batch(train, step, cfg) for step in range(start + 1, steps + 1))
+    drawn = ((batch, make_chunks(batch, cfg, world, config.pad_token_id or 0)) for batch in batches)
     upcoming: Any = next(drawn, None)  # batches are built one step ahead
     if valid and (start == 0 or steps == 0):
         log.evaluation(start, evaluate(model, valid, cfg, world))
@@ -360,11 +361,6 @@ def make_chunks(batch: Batch, cfg: Config, world: World, pad_id: int) -> list[Ch
     return chunks
 
 
-def _chunked_batch(data: common.Cache, step: int, cfg: Config, world: World, config: Any) -> tuple[Batch, list[Chunk]]:
-    batch = training_batch(data, step, cfg)
-    return batch, make_chunks(batch, cfg, world, config.pad_token_id or 0)
-
-
 def _gradient_buffer(parameters: list[Tensor]) -> Tensor:
     """One flat tensor that holds every parameter's `.grad`, so that one all-reduce sums them all."""
     sizes = [parameter.numel() for parameter in parameters]
@@ -389,10 +385,10 @@ NOT_A_TEXT = re.compile(r"[-\d. ]+|(sentence|text|passage|document|answer|contex
 
 _LABELS = ("label", "labels", "score", "relevance", "relevant", "is_relevant", "is_duplicate")
 _WRONG, _RIGHT = {"0", "-1", "false", "no"}, {"1", "true", "yes", "", "none"}  # as values of those
-_NO_TEXTS = {"title", "body", "content", "summary", "source", "target", "input", "entailment", "contradiction"}
 _AN_ID = re.compile(r"(?=.*[0-9])[A-Za-z0-9_.:/#-]+|none")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 table_cells = common.table_cells
+_Texts = tuple[str, list[str], list[str]]  # a row's query, positives and negatives
 
 
 @lru_cache(maxsize=1000)
@@ -408,7 +404,7 @@ class _Columns(common.Columns):
         super().__init__(entries, tuple(FIELDS))
         self.unused = ""  # a column of the current file that gets no role by its name
 
-    def by_name(self, row: dict[str, Any], named: set[str]) -> dict[str, str]:
+    def by_name(self, row: Json, named: set[str]) -> dict[str, str]:
         return {name: kind for name in row if (kind := role(name)) and name != self.unused}
 
 
@@ -425,9 +421,7 @@ def _cell_value(cell: Any) -> Any:
     return cell
 
 
-def table_rows(
-    path: Path, encoding: str, found: dict[str, str] | None = None, unused: str = ""
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def table_rows(path: Path, encoding: str, found: dict[str, str] | None = None, unused: str = "") -> common.Rows:
     """With no header, the columns are query, positive and an optional negative. `found` gets each column's role."""
     roles: Sequence[str | None] = []
     header: list[str] = []
@@ -454,7 +448,7 @@ def table_rows(
             yield where, row
 
 
-def row_texts(where: str, row: dict[str, Any]) -> tuple[str, list[str], list[str]]:
+def row_texts(where: str, row: Json) -> _Texts:
     """A row's query, positives and negatives, in any of the spellings."""
     found: dict[str, list[str]] = {name: [] for name in FIELDS}
     for name, value in sorted(row.items()):
@@ -489,8 +483,6 @@ def _column_values(path: Path, encoding: str) -> dict[str, set[str]]:
 def _refuse_mistakes(path: Path, values: dict[str, set[str]]) -> None:
     """Such files would train with a fine-looking loss."""
     insist = "or name the columns, as in --fields query=COLUMN positive=COLUMN"
-    is_header = _NO_TEXTS & values.keys() and not any(map(role, values))
-    require(not is_header, f"{path}:1: the columns {list(values)[:10]} have no roles; rename them, {insist}")
     for name, seen in values.items():
         is_verdict = name in _LABELS and seen & _WRONG and seen & _RIGHT and seen <= _WRONG | _RIGHT
         require(not is_verdict, f"{path}: {name!r} marks some pairs as wrong; keep only the right ones, {insist}")
@@ -498,7 +490,7 @@ def _refuse_mistakes(path: Path, values: dict[str, set[str]]) -> None:
         require(not are_numbers, f"{path}: every positive is an id, not a text; put the texts there, {insist}")
 
 
-def _file_texts(path: Path, cfg: Config, columns: _Columns) -> Iterator[tuple[str, list[str], list[str]]]:
+def _file_texts(path: Path, cfg: Config, columns: _Columns) -> Iterator[_Texts]:
     """The `row_texts` of a file."""
     values = _column_values(path, cfg.encoding)
     if not cfg.is_resuming and all(entry.role == "negative" for entry in columns.named):
@@ -516,11 +508,11 @@ def _file_texts(path: Path, cfg: Config, columns: _Columns) -> Iterator[tuple[st
     return starmap(row_texts, rows)
 
 
-def _with_lists(row: dict[str, Any]) -> dict[str, Any]:
+def _with_lists(row: Json) -> Json:
     return {name: cell if name == "query" else _cell_value(cell) for name, cell in row.items()}
 
 
-def training_texts(cfg: Config) -> Iterator[tuple[str, list[str], list[str]]]:
+def training_texts(cfg: Config) -> Iterator[_Texts]:
     """The query, positives and negatives of each row of --train_data."""
     columns = _Columns(cfg.fields)
     for path in common.data_files(cfg.train_data, "--train_data", TABLES, ()):
@@ -552,17 +544,10 @@ class Row:
 _IDENTITY_WORDS = 2  # of a text's hash. Texts that are equal only after truncation stay distinct
 
 
-def _pack_text(text: str, ids: list[int]) -> np.ndarray:
-    identity = np.frombuffer(hashlib.sha256(text.encode()).digest(), np.int32, _IDENTITY_WORDS)
-    return np.concatenate([identity, ids])
-
-
-def _pack_row(query: np.ndarray, positives: list[np.ndarray], negatives: list[np.ndarray]) -> np.ndarray:
-    texts = [query, *positives, *negatives]
-    counts = [len(positives), len(texts)]
-    first_text = len(counts) + len(texts) + 1  # after the counts and the bounds
+def _pack_row(positive_count: int, texts: list[np.ndarray]) -> np.ndarray:
+    first_text = 2 + len(texts) + 1  # after the counts and the bounds
     bounds = np.cumsum([first_text, *map(len, texts)])
-    return np.concatenate([counts, bounds, *texts])
+    return np.concatenate([[positive_count, len(texts)], bounds, *texts])
 
 
 def _token_ids(tokenizer: Any, texts: Iterable[str], prefix: str, length: int) -> Iterator[tuple[list[int], bool]]:
@@ -584,23 +569,20 @@ def encode_rows(
     tokenizer = copy.deepcopy(tokenizer)  # truncating leaves its mark on a tokenizer
     tally = Counter[str]() if counts is None else counts
     columns = columns or _Columns(cfg.fields)
-    unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
+    unknown: Any = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
 
-    def encode(texts: list[str], kind: str, prefix: str, length: int) -> dict[str, np.ndarray]:
-        repeats, packed = Counter(texts), {}
-        for text, (ids, is_cut) in zip(repeats, _token_ids(tokenizer, repeats, prefix, length), strict=True):
-            packed[text] = _pack_text(text, ids)
-            tally[kind] += repeats[text]
-            tally[f"cut {kind}"] += repeats[text] if is_cut else 0
-            tally.update(tokens=len(ids), unknown=ids.count(unknown))  # type: ignore[arg-type]
-        return packed
+    def encode(texts: list[str], kind: str, prefix: str, length: int) -> Iterator[np.ndarray]:
+        for text, (ids, is_cut) in zip(texts, _token_ids(tokenizer, texts, prefix, length), strict=True):
+            tally.update({kind: 1, f"cut {kind}": int(is_cut), "tokens": len(ids), "unknown": ids.count(unknown)})
+            identity = np.frombuffer(hashlib.sha256(text.encode()).digest(), np.int32, _IDENTITY_WORDS)
+            yield np.concatenate([identity, ids])
 
     for rows in common.text_batches(row for file in files for row in _file_texts(file, cfg, columns)):
         queries = encode([query for query, _, _ in rows], "queries", cfg.query_prefix, cfg.q_len)
         texts = [text for _, positives, negatives in rows for text in positives + negatives]
         passages = encode(texts, "passages", cfg.document_prefix, cfg.d_len)
-        for query, positives, negatives in rows:
-            yield _pack_row(queries[query], [passages[t] for t in positives], [passages[t] for t in negatives])
+        for _, positives, negatives in rows:
+            yield _pack_row(len(positives), [next(queries), *islice(passages, len(positives + negatives))])
 
 
 def load_data(paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> common.Cache:
@@ -654,8 +636,8 @@ _LATER_MODULES = "then Pooling, any Dense layers and an optional Normalize"
 class _Source(NamedTuple):
     """What sentence-transformers keeps beside an encoder. An export writes the same files again."""
 
-    modules: list[dict[str, Any]]  # modules.json
-    files: dict[str, dict[str, Any]]  # the other JSON files, by path
+    modules: list[Json]  # modules.json
+    files: dict[str, Json]  # the other JSON files, by path
     is_plain: bool = False  # the model has none of this, and gets the usual
 
     def paths(self, kind: str) -> list[str]:
@@ -778,9 +760,8 @@ def adopt_model(cfg: Config, full_length: bool = False) -> tuple[Any, Any]:
     if skips_prompt and (cfg.query_prefix or cfg.document_prefix) and not cfg.is_resuming:
         require("pooling" in cfg.given, f"{problem} without the prompt (include_prompt); --pooling takes all tokens")
     kinds = ", ".join(module["type"].rpartition(".")[2] for module in source.modules)
-    origin = "a plain encoder" if source.is_plain else f"a sentence-transformers model ({kinds})"
     settings = common.describe({name: getattr(cfg, name) for name in defaults})
-    common.say(f"{cfg.model_name_or_path} is {origin}; {settings}")
+    say(f"{cfg.model_name_or_path} runs as {kinds}; {settings}")
     return config, _fit_tokenizer(tokenizer, cfg, config)
 
 
@@ -796,7 +777,7 @@ def _end_every_text(tokenizer: Any) -> None:
         is_right = tokenizer("a")["input_ids"] == [*ids, tokenizer.eos_token_id]
         require(is_right, "--pooling last: this tokenizer's template cannot be extended; make it end in its eos_token")
         del tokenizer.source_files  # an export has to save this one
-        common.say(f"notice: for --pooling last, {tokenizer.eos_token} now ends every text, in the export too")
+        say(f"notice: for --pooling last, {tokenizer.eos_token} now ends every text, in the export too")
 
 
 def load_tokenizer(cfg: Config, config: Any) -> Any:
@@ -828,13 +809,11 @@ def _dense_layer(cfg: Config, path: str, width: int) -> nn.Sequential:
     with common.loading(cfg):
         layer.add_module("linear", nn.Linear(width, settings["out_features"], settings.get("bias", True)))
         layer.add_module("activation", getattr(nn, activation.rpartition(".")[2])())
-        if cfg.from_scratch:
-            return layer
-        if file := _model_file(cfg.model_name_or_path, f"{path}/model.safetensors"):
-            layer.load_state_dict(safetensors.torch.load_file(file))
-        else:
-            file = cached_file(cfg.model_name_or_path, f"{path}/pytorch_model.bin")
-            layer.load_state_dict(torch.load(file, "cpu", weights_only=True))
+        if not cfg.from_scratch:
+            file = _model_file(cfg.model_name_or_path, f"{path}/model.safetensors")
+            layer.load_state_dict(
+                load_state_dict(file or cached_file(cfg.model_name_or_path, f"{path}/pytorch_model.bin"))
+            )
     return layer
 
 
@@ -902,7 +881,7 @@ def build_model(cfg: Config, config: Any, world: World) -> Any:
     require(max(cfg.matryoshka_dims, default=0) <= width, f"--matryoshka_dims must be at most the model's {width}")
     cfg.matryoshka_dims = sorted(set(cfg.matryoshka_dims) - {width})  # the whole vector is always trained
     if cfg.pooling == "cls" and any(getattr(module, "is_causal", False) for module in model.modules()):
-        common.say("notice: a decoder's first token sees none of the text after it; --pooling last suits it")
+        say("notice: a decoder's first token sees none of the text after it; --pooling last suits it")
     # A chunk adds to its own tokens' rows alone. Filling a multilingual table for each would take 40% of a CPU's step.
     model.get_input_embeddings().sparse = world.device.type == "cpu"
     return model
@@ -978,7 +957,7 @@ def embed_texts(
     return vectors[torch.cat([chunk.places for chunk in chunks]).argsort()]
 
 
-def _export_lengths(encoder: dict[str, Any], stated: float, cfg: Config) -> None:
+def _export_lengths(encoder: Json, stated: float, cfg: Config) -> None:
     """The export truncates no earlier than the source or the run did."""
     if cfg.is_format_1:
         encoder["max_seq_length"] = cfg.d_len
@@ -989,7 +968,7 @@ def _export_lengths(encoder: dict[str, Any], stated: float, cfg: Config) -> None
             encoder[name] = max(encoder[name], length)
 
 
-def _export_prompts(about: dict[str, Any], cfg: Config) -> None:
+def _export_prompts(about: Json, cfg: Config) -> None:
     """The export states both prompts as they were trained, under each name that the source has for them."""
     prompts = about.get("prompts") or {}
     for_documents = dict.fromkeys(["document", *prompts.keys() & {"passage", "corpus"}], cfg.document_prefix)
@@ -998,7 +977,7 @@ def _export_prompts(about: dict[str, Any], cfg: Config) -> None:
         about.pop("default_prompt_name", None)  # it would stand in for them
 
 
-def _export_pooling(pooling: dict[str, Any], width: int, cfg: Config) -> dict[str, Any]:
+def _export_pooling(pooling: Json, width: int, cfg: Config) -> Json:
     """The source's own settings, where those describe this run."""
     skips_prompt = not pooling.get("include_prompt", True) and (cfg.query_prefix or cfg.document_prefix)
     stated_width = pooling.get("word_embedding_dimension", pooling.get("embedding_dimension"))
@@ -1011,7 +990,7 @@ def _export_pooling(pooling: dict[str, Any], width: int, cfg: Config) -> dict[st
 def _export_files(model: Any, tokenizer: Any, cfg: Config, folder: Path) -> None:
     """Write the source's files for sentence-transformers, changed only where this run differs from them."""
     source = source_of(cfg)
-    files: dict[str, Any] = copy.deepcopy(source.files) | {"modules.json": source.modules}
+    files: Json = copy.deepcopy(source.files) | {"modules.json": source.modules}
     _export_lengths(files[_ENCODER_FILE], _stated_length(cfg, model.config, tokenizer), cfg)
     _export_prompts(files[_MODEL_FILE], cfg)
     files[source.pooling_file] = _export_pooling(files[source.pooling_file], model.config.hidden_size, cfg)
@@ -1044,12 +1023,6 @@ def export(model: Any, tokenizer: Any, cfg: Config, name: str) -> None:
 
 # ---------------------------------------------------------------- Flags and start-up
 
-_HELP_GROUPS = {
-    "The size of the job": ("batch_size", "chunk_sizes", "max_epochs", "lora_rank"),
-    "The loss": ("num_negatives", "temperature", "matryoshka_dims"),
-    "From a text to a vector": ("q_len", "d_len", "pooling", "query_prefix", "document_prefix"),
-}
-
 
 def _check_flags(cfg: Config) -> None:
     require(min(cfg.matryoshka_dims, default=1) > 0, "--matryoshka_dims must be at least 1")
@@ -1072,7 +1045,7 @@ def _open_run(cfg: Config, world: World, train: Any, valid: common.Cache | None)
     fixed = ("pooling", "q_len", "d_len", "query_prefix", "document_prefix", "lora_rank")
     checkpoints = common.Checkpoints(cfg, world, fixed, valid and valid.digest, train_data=train and train.digest)
     common.announce(cfg, world, cfg.max_steps, rows, "rows", {"batch_size": is_given, "max_epochs": has_steps})
-    common.say("training and validation score by the cosine of whole vectors, whatever similarity the model names")
+    say("training and validation score by the cosine of whole vectors, whatever similarity the model names")
     return checkpoints
 
 

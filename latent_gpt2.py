@@ -43,7 +43,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, DynamicCache
 
 import common
-from common import Amount, Count, Share, Size, World, flag, require
+from common import Amount, Count, Json, Share, Size, World, flag, require, say
 
 
 @dataclass
@@ -381,7 +381,7 @@ def batch_backward(wrapped: Any, batches: list[Batch], count: int, cfg: Config, 
 
 def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
-    cfg = common.parse_flags(Config, __doc__, groups=_HELP_GROUPS)
+    cfg = common.parse_flags(Config, __doc__)
     saved = adopt_earlier_stage(cfg)  # the weights, font and geometry that this stage builds on, if any
     renderer = build_renderer(cfg, saved)
     if cfg.prompt is not None:
@@ -398,7 +398,7 @@ def main() -> None:
     wrapped = common.replicate(model, world)
     parameters = [p for p in model.parameters() if p.requires_grad]
     # The loss is a mean over hundreds of pixels, so gradients are small, and the usual epsilon would damp many.
-    optimizers = common.adamw_and_muon(model, cfg, world, model if cfg.optim == "muon" else None, eps=1e-12)
+    optimizers = common.adamw_and_muon(model, cfg, world, model.modules() if cfg.optim == "muon" else (), eps=1e-12)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
     checkpoints.attach(model, optimizers, scaler)  # on a resume, this loads them
 
@@ -707,7 +707,7 @@ class Strips(common.Cache):
             problem = f"{flag_name}: the font lacks {len(missing):,} characters, {share:.2%} of the text ({named})"
             cure = "give a --font_file that has them" + (", to a new model" if renderer.pinned else "")
             require(share <= cfg.max_missing_share, f"{problem}; {cure}")
-            common.say(f"notice: {problem}")
+            say(f"notice: {problem}")
         shaped = sum(count for c, count in characters.items() if NEEDS_SHAPING.match(c)) / self.characters
         can_shape = cfg.monospace or features.check("raqm") or shaped <= cfg.max_missing_share
         require(can_shape, f"{flag_name}: this script needs shaping, and Pillow has no Raqm; install libfribidi")
@@ -768,7 +768,7 @@ def _load_splits(cfg: Config, renderer: Renderer) -> tuple[Any, Strips | None]:
     valid = load(cfg.valid_data, "--valid_data")
     valid.keep(cfg.max_valid_samples)
     if train is None:
-        common.say("notice: --train_data is gone, so the baselines and real words are those of --valid_data")
+        say("notice: --train_data is gone, so the baselines and real words are those of --valid_data")
     return train, valid
 
 
@@ -781,7 +781,7 @@ class Saved(NamedTuple):
     stage: int | None = None
     strip: int = 0  # its --max_seq_length
     alphabet: str = ""
-    flags: dict[str, Any] = {}
+    flags: Json = {}
     weights: dict[str, Tensor] = {}  # all but the backbone's
     glyphs: dict[str, Tensor] = {}
     font: bytes = b""
@@ -790,10 +790,6 @@ class Saved(NamedTuple):
     @property
     def has_coder(self) -> bool:
         return any(name.startswith("coder.") for name in self.weights)
-
-    @property
-    def _has_head(self) -> bool:
-        return any(name.startswith("head.") for name in self.weights)
 
 
 @common.on_rank_zero
@@ -842,11 +838,11 @@ def _earlier_stage(cfg: Config) -> Saved:
 def adopt_earlier_stage(cfg: Config) -> Saved:
     """What this run builds on. Its flags become those of `cfg`, where only the head and the strip may differ."""
     saved = Saved() if cfg.trains_coder else _earlier_stage(cfg)
-    is_chosen = {name: name in cfg.given or cfg.is_resuming for name in ("head", "max_seq_length")}
-    if saved.stage and is_chosen["head"] and cfg.head != saved.flags["head"] and cfg.prompt is None:
-        common.say(f"notice: the saved head is {saved.flags['head']}, so this run keeps the backbone and has its own")
+    chosen = ("head", "max_seq_length") if cfg.is_resuming else cfg.given  # a checkpoint holds both
+    if saved.stage and "head" in chosen and cfg.head != saved.flags["head"] and cfg.prompt is None:
+        say(f"notice: the saved head is {saved.flags['head']}, so this run keeps the backbone and has its own")
         saved = _without_head(saved, cfg.head)
-    if saved.stage and not is_chosen["max_seq_length"]:
+    if saved.stage and "max_seq_length" not in chosen:
         cfg.max_seq_length = saved.strip
     for name, value in saved.flags.items():
         given = getattr(cfg, name)
@@ -919,7 +915,7 @@ def build_model(cfg: Config, config: Any, size: int, saved: Saved, sample: Tenso
     head = MixtureHead(width, size, cfg.templates) if cfg.head == "mixture" else PlainHead(width, size, bits)
     model = LatentGPT2(backbone, head, coder, size, cfg.binary)
     model.load_state_dict(saved.weights, strict=False)
-    if not saved._has_head and sample is not None:
+    if "head" not in saved.flags and sample is not None:
         with torch.no_grad():
             head.start_from(model.encode(sample))
             if cfg.from_scratch:  # a pretrained GPT-2's activations are large, and it learns faster from loud patches
@@ -931,7 +927,7 @@ def _start_from_alphabet(head: MixtureHead, train: Strips) -> None:
     """A template for each monospaced character, where there are enough. A sample would miss the rare ones."""
     glyphs = list(dict.fromkeys(train.renderer.patches(c).tobytes() for c in train._frequencies))
     if len(head.templates) <= len(glyphs):
-        common.say(f"notice: too few templates for the alphabet; it takes --templates {len(glyphs) + 1}")
+        say(f"notice: too few templates for the alphabet; it takes --templates {len(glyphs) + 1}")
         return
     patches = torch.frombuffer(bytearray().join(glyphs), dtype=torch.uint8).view(len(glyphs), -1) / 255
     # The other templates are the mean glyph, which bounds the cost of a character that training never saw.
@@ -946,7 +942,7 @@ def _model_for_training(cfg: Config, config: Any, world: World, renderer: Render
         common.pick_attention(cfg, config, world, cfg.max_seq_length)
         common.skip_masks(config)  # padding stands only at a strip's end, where no real patch attends to it
     model = build_model(cfg, config, renderer.patch_pixels, saved, train.sample() if train else None)
-    if config and train and cfg.head == "mixture" and cfg.monospace and not saved._has_head:
+    if config and train and cfg.head == "mixture" and cfg.monospace and "head" not in saved.flags:
         _start_from_alphabet(model.head, train)
     model.to(world.device)
     if config:
@@ -1007,9 +1003,7 @@ def validation_scores(model: Any, valid: Strips, sample: Tensor, cfg: Config, wo
     return scores
 
 
-def reconstructions(
-    coder: Coder, patches: Tensor, reader: Reader | None, cfg: Config
-) -> tuple[dict[str, Any], Sections]:
+def reconstructions(coder: Coder, patches: Tensor, reader: Reader | None, cfg: Config) -> tuple[Json, Sections]:
     rebuilt, scores = coder.decode(coder.encoder(patches)).clamp(0, 1), {}
     if reader:
         pairs = zip(reader.read(patches.cpu().numpy()), reader.read(rebuilt.cpu().numpy()), strict=True)
@@ -1019,7 +1013,7 @@ def reconstructions(
 
 def continuations(
     model: LatentGPT2, strips: Tensor, reader: Reader | None, words: set[str], cfg: Config
-) -> tuple[dict[str, Any], Sections]:
+) -> tuple[Json, Sections]:
     shown, cut = strips[0, : cfg.new_patches], min(32, cfg.max_seq_length // 2)
     predicted = torch.cat([shown[:1], model.predict(shown[None])[0, :-1]])
     prompts = strips[: None if reader else 3, :cut]
@@ -1033,7 +1027,7 @@ def continuations(
 
 
 @torch.no_grad()
-def evaluate(model: Any, train: Strips, valid: Strips, step: int, cfg: Config, world: World) -> dict[str, Any]:
+def evaluate(model: Any, train: Strips, valid: Strips, step: int, cfg: Config, world: World) -> Json:
     """Scores, and a picture that is also saved in pictures/."""
     model.eval()
     scores = validation_scores(model, valid, train.sample().to(world.device), cfg, world)
@@ -1087,28 +1081,19 @@ def continue_prompt(cfg: Config, renderer: Renderer, saved: Saved) -> None:
         picture([("prompt", prompt), ("continuation", written)], cfg.pixels_per_patch), path.with_stem("parts")
     )
     if reader := build_reader(renderer, saved.alphabet):
-        common.say(text + reader.read(written.numpy(), cut_end=True))
+        say(text + reader.read(written.numpy(), cut_end=True))
     if room < cfg.new_patches:
-        common.say(f"notice: it stopped after {room:,} new patches, at the end of the model's strip of {saved.strip:,}")
-    common.say(f"the picture is in {path}, and in parts.png beside it with the prompt set apart")
+        say(f"notice: it stopped after {room:,} new patches, at the end of the model's strip of {saved.strip:,}")
+    say(f"the picture is in {path}, and in parts.png beside it with the prompt set apart")
 
 
 # ---------------------------------------------------------------- Flags and start-up
 
-_HELP_GROUPS = {
-    "The model": ("stage", "head", "templates", "from_scratch", "config_overrides", "micro_batch_size"),
-    "The font": ("font_file", "render_path", "font_size", "dpi", "max_missing_share"),
-    "The strip": ("pixels_per_patch", "patch_width", "max_seq_length", "binary", "monospace"),
-    "Writing": ("prompt", "new_patches", "temperature"),
-    "The coder": ("coder_path", "latent_dim", "half_coder"),
-    "The optimiser": ("optim", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm"),
-}
-
 
 def _settle_flags(cfg: Config) -> None:
     cfg.output_dir = cfg.output_dir or os.path.join("out", cfg.exp_type or "latent_gpt2")
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    ranks = int(os.getenv("WORLD_SIZE", 1))
+    local = int(os.getenv("LOCAL_WORLD_SIZE", ranks))
     for name, real in (("num_gpu_per_node", local), ("num_node", ranks // local)):
         given = getattr(cfg, name)
         require(given in (None, real), f"--{name} is {given}, but the launch has {real}")
@@ -1138,7 +1123,7 @@ def _open_run(
     }
     common.announce(cfg, world, cfg.max_steps, len(train or ()), f"strips of {cfg.max_seq_length} patches", idle)
     if cfg.head == "plain" and not cfg.trains_coder:
-        common.say("notice: the plain head blends all letters that may follow; --head columns is the one that writes")
+        say("notice: the plain head blends all letters that may follow; --head columns is the one that writes")
     return checkpoints
 
 
@@ -1153,7 +1138,7 @@ def _alphabet_of_run(cfg: Config, checkpoints: common.Checkpoints, saved: Saved,
             return json.loads(Path(cfg.output_dir, name, "pixels.json").read_text())["alphabet"]
     if train:
         return train.alphabet
-    common.say("notice: the run's alphabet is unknown, so the export reads only ASCII; --train_data would supply it")
+    say("notice: the run's alphabet is unknown, so the export reads only ASCII; --train_data would supply it")
     return string.ascii_letters + string.digits + string.punctuation
 
 

@@ -39,7 +39,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForSeq2SeqLM, ByT5Tokenizer
 
 import common
-from common import Amount, Count, Share, Size, World, flag, require
+from common import Amount, Count, Json, Share, Size, World, flag, require, say
 
 
 @dataclass
@@ -230,7 +230,7 @@ def batch_backward(wrapped: Any, batches: list[Batch], count: int, world: World)
 
 def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
-    cfg = common.parse_flags(Config, __doc__, groups=_HELP_GROUPS)
+    cfg = common.parse_flags(Config, __doc__)
     config = _load_config(cfg)
     tokenizer = common.load_tokenizer(cfg, config)
     train, valid = _load_splits(cfg, tokenizer)
@@ -259,7 +259,7 @@ def main() -> None:
         log.evaluation(start, evaluate(wrapped, valid, cfg, world))
     for step in range(start + 1, steps + 1):
         if epochs.out_of_patience():
-            common.say(f"stopping early: {cfg.monitor} has not improved since epoch {epochs.ranked()[0]}")
+            say(f"stopping early: {cfg.monitor} has not improved since epoch {epochs.ranked()[0]}")
             break
         common.seed_step(cfg.seed, step, world.rank)
         batches, count = upcoming
@@ -303,10 +303,11 @@ def main() -> None:
 
 # ---------------------------------------------------------------- Data
 
+_Encoder = Callable[[list[str]], list[list[int]]]  # from texts to their ids
 _SENTINEL = re.compile(r"(<extra_id_\d+>)")
 
 
-def plain_encoder(tokenizer: Any) -> Callable[[list[str]], list[list[int]]]:
+def plain_encoder(tokenizer: Any) -> _Encoder:
     """Encodes a literal </s> or <extra_id_0> as the text that it is.
 
     It is not enough to stop matching special tokens: T5's vocabulary holds them as ordinary pieces too.
@@ -342,7 +343,7 @@ def _by_name(vocabulary: dict[str, int]) -> dict[str, int]:
     return {name.lstrip("▁"): vocabulary[name] for name in sorted(filter(_SENTINEL.search, vocabulary))}
 
 
-def supervised_encoder(tokenizer: Any) -> Callable[[list[str]], list[list[int]]]:
+def supervised_encoder(tokenizer: Any) -> _Encoder:
     """As `plain_encoder`, but <extra_id_0> and its kin are sentinels."""
     plain, sentinels = plain_encoder(tokenizer), _by_name(_sentinel_vocabulary(tokenizer))
 
@@ -358,21 +359,18 @@ class _Columns(common.Columns):
     def __init__(self, entries: Sequence[str]) -> None:
         super().__init__(entries, ("text", "source", "target"))
 
-    def by_name(self, row: dict[str, Any], named: set[str]) -> dict[str, str]:
+    def by_name(self, row: Json, named: set[str]) -> dict[str, str]:
         """Many corpora use `source` for where a text came from, so it is `target` that makes a row supervised."""
         has_target = row.get("target") is not None and not (row["target"] == "" and row.get("text"))
         is_supervised = named & {"source", "target"} or (has_target and not named)
         return {role: role for role in (("source", "target") if is_supervised else ("text",))}
 
 
-def _documents(path: Path, supervised: re.Pattern[str], cfg: Config, counts: Counter[str]) -> Iterator[str]:
+def _documents(path: Path, supervised: re.Pattern[str], cfg: Config) -> Iterator[str]:
     """The lines of a text file, or its paragraphs. A supervised line always stands alone."""
-    paragraph, previous = "", ""
+    paragraph = ""
     for where, line in common.read_lines(path, cfg.encoding):
         line = line.strip()
-        goes_on = 40 < len(previous) < 100 and previous[-1] not in ".!?" and line[:1].islower()
-        counts.update(lines=int(bool(line)), wrapped=int(goes_on))
-        previous = line
         if cfg.paragraphs and line and not supervised.fullmatch(line):
             paragraph += f" {line}"
             require(len(paragraph) < common.MAX_LINE, f"{where}: a paragraph is over {common.MAX_LINE:,} characters")
@@ -386,7 +384,7 @@ def _documents(path: Path, supervised: re.Pattern[str], cfg: Config, counts: Cou
 def records(
     files: list[Path], cfg: Config, counts: Counter[str] | None = None, columns: common.Columns | None = None
 ) -> Iterator[tuple[str, str]]:
-    """Yield (source, target) for a supervised row, and (text, "") for a document."""
+    """Yield (source, target) for a supervised row, and (text, "") for a document. Nothing is added to `counts`."""
     question, answer = (re.sub("[:：]", "[:：]", re.escape(m)) for m in (cfg.question_marker, cfg.answer_marker))
     supervised = re.compile(rf"({question}.*){answer}\s*(\S.*)", re.DOTALL)
     columns = columns or _Columns(cfg.fields)
@@ -400,7 +398,7 @@ def records(
 
     for path in files:
         if not columns.holds_rows(path, cfg.encoding):
-            for text in _documents(path, supervised, cfg, Counter() if counts is None else counts):
+            for text in _documents(path, supervised, cfg):
                 yield from from_text(text)
             continue
         for where, row in columns.rows(path, cfg.encoding):
@@ -558,8 +556,6 @@ def _load_splits(cfg: Config, tokenizer: Any) -> tuple[Any, Corpus | None]:
         if not _launches(cfg):  # else rank 0 will say it
             source, target = (tokenizer.decode(ids[:32]) for ids in corpus.pair(0, ()))
             corpus.report(flag_name, corpus.summary, f"source {source!r}, target {target!r}")
-            if corpus.counts["wrapped"] > corpus.counts["lines"] / 4 and not cfg.paragraphs:
-                common.say("notice: this text looks wrapped, and each line is a document; --paragraphs joins them")
         return corpus
 
     if cfg.num_workers is not None:
@@ -656,7 +652,7 @@ class _Adafactor(torch.optim.Optimizer):
                 weight.addcdiv_(update, rms.clamp(min=1), value=-group["lr"])
 
     @staticmethod
-    def _normalised(gradient: Tensor, state: dict[str, Any]) -> Tensor:
+    def _normalised(gradient: Tensor, state: Json) -> Tensor:
         """Divide by the root of a moving mean square. Of a matrix, only those of its rows and columns are kept."""
         state["step"] = state.get("step", 0) + 1
 
@@ -695,7 +691,7 @@ def _scale_rates_by_rms(optimizer: torch.optim.Optimizer) -> None:
 # ---------------------------------------------------------------- Evaluation and export
 
 
-def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, cfg: Config, world: World) -> dict[str, float]:
+def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, cfg: Config, world: World) -> list[float]:
     """Over the `chosen` examples: the loss, the right tokens and all tokens, and the rows that are wholly right."""
     totals = torch.zeros(4, dtype=torch.float64, device=world.device)
     for indices in common.batched(np.flatnonzero(chosen).tolist(), 16 * cfg.valid_batch_size * world.size):
@@ -706,7 +702,7 @@ def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, cfg: Config, wo
             matches = (hits == lengths) & (lengths > 0) & (batch.target != valid.unk).all(dim=1)
             totals += torch.stack([(losses * batch.weights).sum(), hits.sum(), lengths.sum(), matches.sum()])
     dist.all_reduce(totals)
-    return dict(zip(("loss", "hits", "tokens", "matches"), totals.tolist(), strict=True))
+    return totals.tolist()
 
 
 @torch.no_grad()
@@ -714,18 +710,15 @@ def evaluate(wrapped: nn.Module, valid: Corpus, cfg: Config, world: World) -> di
     """The masks depend on the example alone, so that all evaluations of all runs compare."""
     is_supervised = _is_supervised(valid)
     wrapped.eval()
-    spans = _sums(wrapped, valid, ~is_supervised, cfg, world)
-    rows = _sums(wrapped, valid, is_supervised, cfg, world)
+    span_loss, span_hits, span_tokens, _ = _sums(wrapped, valid, ~is_supervised, cfg, world)
+    row_loss, row_hits, row_tokens, matches = _sums(wrapped, valid, is_supervised, cfg, world)
     wrapped.train()
-    tokens = spans["tokens"] + rows["tokens"]
-    scores = {
-        "valid_loss": (spans["loss"] + rows["loss"]) / tokens,
-        "valid_accuracy": (spans["hits"] + rows["hits"]) / tokens,
-    }
-    if spans["tokens"] and rows["tokens"]:
-        scores |= {"span_loss": spans["loss"] / spans["tokens"], "supervised_loss": rows["loss"] / rows["tokens"]}
-    if rows["tokens"]:
-        scores["exact_match"] = rows["matches"] / int(is_supervised.sum())
+    tokens = span_tokens + row_tokens
+    scores = {"valid_loss": (span_loss + row_loss) / tokens, "valid_accuracy": (span_hits + row_hits) / tokens}
+    if span_tokens and row_tokens:
+        scores |= {"span_loss": span_loss / span_tokens, "supervised_loss": row_loss / row_tokens}
+    if row_tokens:
+        scores["exact_match"] = matches / int(is_supervised.sum())
     return scores
 
 
@@ -738,7 +731,7 @@ def show_example(wrapped: nn.Module, batch: Batch, tokenizer: Any) -> None:
     wrapped.train()
     source = batch.source[0] if batch.source_mask is None else batch.source[0][batch.source_mask[0]]
     for name, ids in (("source", source), ("target", batch.target[0, :length]), ("prediction", prediction)):
-        common.say(f"{name:>10}: {tokenizer.decode(ids)!r}")
+        say(f"{name:>10}: {tokenizer.decode(ids)!r}")
 
 
 def export(t5: Any, tokenizer: Any, cfg: Config, name: str) -> None:
@@ -772,9 +765,9 @@ class Epochs:
         if self.cfg.save_top_k == -1:
             kept = min(steps, steps * self.cfg.global_batch_size // self.examples)
             gigabytes = kept * 4 * t5.num_parameters() / 1e9
-            common.say(f"--save_top_k -1 keeps up to {kept:,} epochs, which take {gigabytes:,.3g} GB of disk")
+            say(f"--save_top_k -1 keeps up to {kept:,} epochs, which take {gigabytes:,.3g} GB of disk")
 
-    def after_step(self, step: int, loss: float) -> dict[str, Any]:
+    def after_step(self, step: int, loss: float) -> Json:
         """If an epoch ends with this step, its number and its mean loss."""
         self.losses.append(loss)
         before, epoch = (steps * self.cfg.global_batch_size // self.examples for steps in (step - 1, step))
@@ -785,7 +778,7 @@ class Epochs:
         self.record(scores)
         return scores
 
-    def record(self, scores: dict[str, Any]) -> None:
+    def record(self, scores: Json) -> None:
         if self.cfg.monitor in scores:
             self.scores[scores["epoch"]] = self.sign * scores[self.cfg.monitor]
 
@@ -798,11 +791,11 @@ class Epochs:
         best = self.ranked()[0]
         return sum(epoch > best for epoch in self.scores) >= self.cfg.patience
 
-    def needs_evaluation(self, scores: dict[str, Any]) -> bool:
+    def needs_evaluation(self, scores: Json) -> bool:
         every = self.cfg.check_val_every_n_epoch
         return bool(scores and every and scores["epoch"] % every == 0) or self.out_of_patience()
 
-    def keep_weights(self, scores: dict[str, Any], t5: Any, tokenizer: Any) -> None:
+    def keep_weights(self, scores: Json, t5: Any, tokenizer: Any) -> None:
         """Export what this step's `scores` earn, and remove the epochs that they outrank."""
         cfg, top_k = self.cfg, self.cfg.save_top_k
         wants_best = cfg.monitor in scores and (cfg.valid_data or "monitor" in cfg.given)
@@ -818,15 +811,6 @@ class Epochs:
 
 
 # ---------------------------------------------------------------- Flags and start-up
-
-_HELP_GROUPS = {
-    "The size of the job": ("gpus", "strategy", "micro_batch_size", "valid_batch_size", "max_epochs"),
-    "The objective": ("training_objective", "corruption_rate", "mean_span_length", "max_extra_id"),
-    "Lengths": ("source_max_token_len", "target_max_token_len"),
-    "The corpus": ("data_dir", "paragraphs", "question_marker", "answer_marker", "max_unk_share", "num_workers"),
-    "The optimiser": ("optimizer", "min_lr", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm"),
-    "Epochs": ("monitor", "mode", "patience", "save_top_k", "check_val_every_n_epoch"),
-}
 
 
 def _settle_flags(cfg: Config) -> None:
@@ -862,11 +846,11 @@ def _launches(cfg: Config) -> bool:
 def launch(ranks: int) -> NoReturn:
     """Run this command line as `ranks` processes, pass stop signals on, and leave with the first failure's status."""
     if common.pick_device().type == "cpu":
-        common.say(f"notice: there is no GPU; --gpus starts {ranks} CPU ranks")
+        say(f"notice: there is no GPU; --gpus starts {ranks} CPU ranks")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
-    shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
+    shared["OMP_NUM_THREADS"] = os.getenv("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     children = []
     for rank in range(ranks):
         env = os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
@@ -891,7 +875,7 @@ def launch(ranks: int) -> NoReturn:
 def _open_run(cfg: Config, world: World, train: Any, valid: Corpus | None) -> tuple[common.Checkpoints, int]:
     """Take the output folder and say what will happen. Also returns the number of steps."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", cfg.gpus or 1))
+    local_ranks = int(os.getenv("LOCAL_WORLD_SIZE", cfg.gpus or 1))
     require(not cfg.gpus or cfg.gpus == local_ranks, f"--gpus is {cfg.gpus}, but this node runs {local_ranks} ranks")
     fixed = ("optimizer", "training_objective", "source_max_token_len", "corruption_rate", "mean_span_length")
     judge = (cfg.monitor, cfg.mode, valid.digest if valid and cfg.monitor != "avg_train_loss" else None)
