@@ -11,7 +11,10 @@ import common
 
 torch.set_num_threads(1)
 
-RELEASE = "76ea74183aaba405f0dce6f7577e51846eb2aa48"  # stored format 1
+RELEASES = {
+    1: "76ea74183aaba405f0dce6f7577e51846eb2aa48",
+    2: "76e5726a9c512d2e00a4cc2fd73dde9d24e4ca7b",
+}  # by the format that each stored
 
 
 @pytest.fixture(scope="session")
@@ -22,16 +25,18 @@ def assets(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """A folder with the files of the released commit."""
-    folder = tmp_path_factory.mktemp("release")
-    try:
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
-    except (FileNotFoundError, subprocess.CalledProcessError):
-        leave = pytest.fail if os.environ.get("REQUIRE_RELEASE") else pytest.skip
-        leave(f"git cannot read the released commit {RELEASE[:7]}; use a full clone, or `git fetch --unshallow`")
-    subprocess.run(["tar", "-xf", "-"], cwd=folder, input=archive, check=True)
-    return folder
+def releases(tmp_path_factory):
+    """By format, a folder with the files of each released commit."""
+    folders = {}
+    for number, commit in RELEASES.items():
+        try:
+            archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
+        except (FileNotFoundError, subprocess.CalledProcessError):
+            leave = pytest.fail if os.environ.get("REQUIRE_RELEASE") else pytest.skip
+            leave(f"git cannot read the released commit {commit[:7]}; use a full clone, or `git fetch --unshallow`")
+        folders[number] = tmp_path_factory.mktemp("release")
+        subprocess.run(["tar", "-xf", "-"], cwd=folders[number], input=archive, check=True)
+    return folders
 
 
 @pytest.fixture(params=tiny.JOBS)

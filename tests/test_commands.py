@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 from launcher import ROOT, Ranks, finish, free_port, metrics, shell
+from test_models import sentence_model
 
 SIX = {
     "4gpu_4096_256": (4, 4096, 256),
@@ -98,13 +99,24 @@ def test_the_pixel_command(assets, tmp_path):
     assert (tmp_path / "out/24D_gpt2_1/best/font.ttf").exists()
 
 
-def test_a_trainer_and_common_run_when_copied_alone(job, tmp_path):
-    for name in (job.script, "common.py"):
-        shutil.copy(ROOT / name, tmp_path)
+@pytest.mark.parametrize("name", tiny.JOBS)
+def test_a_trainer_and_common_run_when_copied_alone(name, assets, tmp_path):
+    job = tiny.Job(name, assets, valid=False)
+    for file in (job.script, "common.py"):
+        shutil.copy(ROOT / file, tmp_path)
     alone = f"import sys\nsys.path[:] = [{str(tmp_path)!r}] + [p for p in sys.path if p not in ('', {str(ROOT)!r})]\n"
     alone += "sys.modules.pop('common', None)\nimport common\nprint(common.__file__)"
-    out = Ranks(tmp_path / job.script, job.argv(tmp_path / "run"), prelude=alone).succeeds().out
+    (tmp_path / "a.csv").write_text("Title,Body\n" + "".join(f"{text[:5]},{text}\n" for text in tiny.sentences(20, 0)))
+    flags = ["--train_data", tmp_path / "a.csv", "--fields", "text=body"]
+    if name == "grad_cache":
+        source = sentence_model(assets / "bert", tmp_path / "source", dense=(8,))
+        flags[3:] = ["query=title", "positive=body", "--model_name_or_path", source, "--lora_rank", 2]
+    if name == "gpt2":  # on the built-in sample
+        del job.flags[2:4]
+        flags = ["--max_valid_samples", 2]
+    out = Ranks(tmp_path / job.script, job.argv(tmp_path / "run", "", *flags), prelude=alone).succeeds().out
     assert out.startswith(str(tmp_path / "common.py")) and len(metrics(tmp_path / "run")) == 6
+    assert ("built-in sample" in out) == (name == "gpt2")
 
 
 def test_the_installed_package_has_a_command_for_each_trainer(assets, tmp_path):
@@ -118,3 +130,14 @@ def test_the_installed_package_has_a_command_for_each_trainer(assets, tmp_path):
     command = ["python", "-m", "grad_cache", *tiny.Job("grad_cache", assets).argv("run")]
     finish(shell(command, {"PYTHONPATH": site, "WORLD_SIZE": 1}, cwd=tmp_path))
     assert len(metrics(tmp_path / "run")) == 6
+
+
+@pytest.mark.parametrize("recipe", ["train_with_agd.sh", "t5_from_scratch.sh"])
+def test_recipes_compile_on_a_gpu_where_that_works(recipe, tmp_path):
+    for smi, trial, expected in ((0, 0, "true"), (0, 1, "false"), (1, 0, "false")):
+        for name, status in (("nvidia-smi", smi), ("python", trial)):
+            (tmp_path / name).write_text(f"#!/bin/sh\nexit {status}\n")
+            (tmp_path / name).chmod(0o755)
+        env = {"DATA_DIR": tmp_path}
+        launch, argv = torchrun_arguments([f"run/{recipe}"], tmp_path, env)
+        assert argv[-2:] == ["--compile", expected] and launch[0].startswith("notice") == bool(trial)

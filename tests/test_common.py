@@ -3,6 +3,7 @@ import math
 import random
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -168,3 +169,16 @@ print(seen, mine(), handlers() == before)
 """)
     out = Ranks("caller.py", [], root=tmp_path).succeeds().out
     assert "refused; joined: True" in out and out.endswith("[False, False] None True\n"), out
+
+
+def test_the_order_is_the_released_one_in_four_bytes():
+    order = common.epoch_order(3, 2, 100_003)
+    assert order.itemsize == 4 and np.array_equal(order, np.random.default_rng([3, 2]).permutation(100_003))
+
+
+def test_slow_preparation_shows_progress(tmp_path, capsys, monkeypatch):
+    clock = iter(range(0, 10**6, 4))
+    monkeypatch.setattr("tqdm.std.time", lambda: next(clock))
+    (tmp_path / "a").touch()
+    common.Cache(common.Flags(cache_dir=str(tmp_path)), [tmp_path / "a"], "", np.uint8, np.zeros((20, 1000)))
+    assert "prepared | 20.0k" in capsys.readouterr().out

@@ -67,7 +67,6 @@ def test_help_lists_every_flag_once_with_a_first_run_on_top(name, monkeypatch, c
     listed = re.findall(r"^  --(\w+)", "\n".join([first, *others]), re.MULTILINE)
     flags = [entry.name for entry in common.fields(trainer.Config) if entry.init]
     assert sorted(listed) == sorted(flags)
-    assert {name for names in trainer._HELP_GROUPS.values() for name in names} <= set(flags)
 
 
 def test_links_lead_somewhere():

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 from launcher import ROOT, assert_same_bits, metrics, shell, wait_until
-from tiny import KILL, at_step
+from tiny import KILL, Job, at_step
 
 FLAGS = "--save_steps 2 --eval_steps 3 --keep_checkpoints 2 --resume"
 
@@ -135,9 +135,42 @@ def test_a_second_job_is_refused_the_folder(job, unbroken, tmp_path):
     )
     try:
         wait_until(lambda: "step 1/6" in first.out)
-        job.start(tmp_path, FLAGS, ranks=2).refuses("--output_dir", "in use")
+        job.start(tmp_path, FLAGS, ranks=2).refuses("--output_dir", "in use", "torchrun")
         assert len(metrics(tmp_path)) == 1
     finally:
         go.touch()
     first.succeeds()
     assert_same_bits(unbroken, tmp_path)
+
+
+TOO_OLD = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
+
+
+def cuda_build(error):
+    """A prelude that makes torch answer as a CUDA build does when its driver gives `error`."""
+    return f"""
+import os, torch, warnings
+def is_available():
+    if "too old" in {error!r} and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        warnings.warn("CUDA initialization: " + {error!r})
+    return False
+def init():
+    raise RuntimeError({error!r})
+torch.version.cuda, torch.cuda.is_available, torch.cuda.init = "13.0", is_available, init
+"""
+
+
+def test_a_driver_that_fails_is_refused_in_torchs_words(job, tmp_path):
+    flags = "--gpus 2" if job.name == "t5" else ""
+    failing = job.start(tmp_path, flags, prelude=cuda_build(TOO_OLD), env={"CUDA_VISIBLE_DEVICES": "0"})
+    failing.refuses(TOO_OLD, "CUDA 13.0", "CUDA_VISIBLE_DEVICES=")
+
+
+@pytest.mark.parametrize(
+    ("error", "visible"),
+    [("Found no NVIDIA driver on your system.", "0"), ("No CUDA GPUs are available", "-1"), (TOO_OLD, "")],
+    ids=["no driver", "no GPU", "hidden"],
+)
+def test_no_gpu_still_means_the_cpu(error, visible, assets, tmp_path):
+    options = {"prelude": cuda_build(error), "env": {"CUDA_VISIBLE_DEVICES": visible}}
+    assert "1 x cpu" in Job("gpt2", assets, valid=False).run(tmp_path, "--max_steps 1", **options).out

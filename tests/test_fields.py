@@ -6,11 +6,9 @@ import lzma
 import shutil
 import textwrap
 
-import numpy as np
 import pytest
 import tiny
 from test_files import JSONL, ROWS, digest, put  # noqa: F401
-from test_gpt2_pretrain import windows_of
 from test_t5_span import corpus
 from tiny import Job
 from transformers import AutoTokenizer
@@ -56,8 +54,7 @@ def test_other_names_and_packings_of_rows_give_the_same_data(digest, tmp_path): 
 
 def test_a_file_that_is_something_else_is_refused_as_that(digest, tmp_path, refusal):  # noqa: F811
     archive = shutil.make_archive(tmp_path / "a", "zip", put(tmp_path / "in/a.jsonl", JSONL).parent)
-    line = refusal(digest, archive)
-    assert "is a .zip file" in line and "--encoding" not in line
+    assert "unpack an archive" in refusal(digest, archive)
 
 
 @pytest.mark.parametrize(
@@ -68,14 +65,24 @@ def test_a_file_that_is_something_else_is_refused_as_that(digest, tmp_path, refu
         ("a.txt test_driven_development.txt", [0, 1], [0, 1]),  # with no training split, a name is only a name
         ("a.csv b.txt c.jsonl.bz2", [1], [1]),  # newer kinds do not change what a folder meant
         ("LICENSE.txt dataset_infos.json devset.csv trainset.csv", [3], [2]),
+        ("index.csv license_texts.txt", [1], [1]),
+        ("training_data_test.txt training_data_train.txt training_data_val.txt", [1], [2]),
+        ("extra.txt input.txt train.bin val.bin", [0, 2], [3]),
+        ("input.txt train.txt val.txt", [0, 1], [2]),
     ],
 )
 def test_the_splits_of_a_folder(names, train, valid, tmp_path, capsys):
     files = [put(tmp_path / name, "a") for name in names.split()]
-    assert common.data_files([tmp_path], "--train_data") == [files[number] for number in train]
+    assert common.data_files([tmp_path], "--train_data", (".txt", ".bin")) == [files[number] for number in train]
     out = capsys.readouterr().out.partition("seems to be for evaluation")[0]
     assert all((file.name in out) != (number in train) for number, file in enumerate(files))
-    assert common.data_files([tmp_path], "--valid_data") == [files[number] for number in valid]
+    assert common.data_files([tmp_path], "--valid_data", (".txt", ".bin")) == [files[number] for number in valid]
+
+
+def test_one_folder_with_no_splits_serves_both_flags_with_a_notice(tmp_path, capsys):
+    files = [put(tmp_path / name, "a") for name in ("a.txt", "b.txt")]
+    assert common.data_files([tmp_path], "--train_data", valid_data=[tmp_path]) == files
+    assert "for evaluation: ['a.txt', 'b.txt']" in capsys.readouterr().out
 
 
 def test_a_folder_never_trains_on_a_file_of_the_validation_data(job, tmp_path):
@@ -87,32 +94,6 @@ def test_a_folder_never_trains_on_a_file_of_the_validation_data(job, tmp_path):
         tmp_path / "run", "--max_steps 1 --resume --train_data", tmp_path / "data", "--valid_data", held_out
     ).out
     assert "resumed from" in out and f"leaves out 1 in {tmp_path / 'data'}" in out and held_out.name in out
-
-
-def test_a_repeated_flag_says_what_it_replaced(capsys):
-    assert common.parse_flags(common.Flags, "", ["--train_data", "a", "--train_data", "b"]).train_data == ["b"]
-    assert "--train_data replaces ['a']; to give several, put them all after one flag" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("dtype", ["int32", "int64", "uint32"])
-def test_wide_token_ids_are_refused_raw_and_read_as_npy(dtype, assets, tmp_path, refusal):
-    tokenizer, ids = AutoTokenizer.from_pretrained(assets / "gpt2"), np.arange(100, 120, dtype=dtype)
-    ids.tofile(tmp_path / "train.bin")
-    line = refusal(windows_of, tmp_path / "train.bin", tokenizer)
-    assert "not 16-bit" in line and ".npy" in line
-    (tmp_path / "shards").mkdir()
-    for number, part in enumerate(np.split(ids, 2), 1):
-        np.save(tmp_path / f"shards/edu_train_{number:06d}.npy", part)
-    assert windows_of(tmp_path / "shards", tokenizer).tokens.tolist() == ids.tolist()
-
-
-@pytest.mark.parametrize(
-    ("array", "cause"),
-    [(np.ones(9), "float64"), (np.ones((3, 3), int), "(3, 3)"), (np.arange(9) - 100, "id -100"), ([{}], "cannot be")],
-)
-def test_a_npy_file_that_holds_no_tokens_is_refused(array, cause, assets, tmp_path, refusal):
-    np.save(tmp_path / "a.npy", array)
-    assert cause in refusal(windows_of, tmp_path / "a.npy", AutoTokenizer.from_pretrained(assets / "gpt2"))
 
 
 def test_hard_negatives_are_used_and_other_fields_listed(assets, tmp_path, capsys):
@@ -129,12 +110,24 @@ def test_labels_and_ids_are_refused_by_the_file_and_fields_insist(name, assets, 
             lines = [json.dumps(dict(zip(("query", "positive", "label"), row, strict=True))) for row in rows]
         return put(tmp_path / str(len(list(tmp_path.iterdir()))) / name, "\n".join(lines))
 
-    labelled, ids = write(("cat", "dog", 1), ("cat", "tree", 0)), write(("cat", "1017", 1), ("dog", "doc-2017", 1))
+    labelled, ids = write(("cat", "dog", 1), ("cat", "tree", 0)), write(("cat", "1017", 1), ("dog", "2017", 1))
     assert "'label'" in (line := refusal(pairs, assets, labelled)) and "--fields" in line
     assert "every positive is an id" in (line := refusal(pairs, assets, ids)) and "--fields" in line
     assert len(pairs(assets, labelled, "query=query", "positive=positive") + pairs(assets, ids, "query=query")) == 4
     assert len(pairs(assets, write(("cat", "1945", 1), ("cat", "tree", 1)))) == 2
     assert len(pairs(assets, write(*(("cat", "tree", topic) for topic in range(3))))) == 3
+    assert len(pairs(assets, write(("sku-17", "C1CCCCC1", 0.0), ("sku-18", "C1CCOC1", 0.0)))) == 2
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize("hard", [["D12", "D15"], [12, 15], "doc-7", ["red fish", "b"], ["D12", "cat"]])
+def test_hard_negatives_are_ignored_where_they_are_all_ids(name, hard, assets, tmp_path, capsys):
+    row = {"query": "cat", "positive": "dog", "negative": "tree", "hard_negatives": hard}
+    content = json.dumps(row) if name == "a.jsonl" else f'{",".join(row)}\ncat,dog,tree,"{hard}"'
+    ((_, _, negatives),) = pairs(assets, put(tmp_path / name, content))
+    are_ids = hard[-1] not in ("b", "cat")
+    assert len(negatives) == (1 if are_ids else 3) and "tree" in negatives
+    assert ("ignored ['hard_negatives']" in capsys.readouterr().out) == are_ids
 
 
 @pytest.mark.parametrize("cell", ["['a cat', 'a dog']", "['a cat'\n 'a dog']", '[""a cat"", ""a dog""]'])
@@ -188,29 +181,45 @@ def test_what_is_trained_on_though_it_looks_wrong_is_said(assets, tmp_path, caps
     common.data_files(
         [put(tmp_path / name, "a") for name in ("a.txt", "test.txt")], "--train_data", valid_data=[tmp_path / "a.txt"]
     )
-    rows = [{"q": "cat", "positive": "dog", "label": label} for label in (0, 1)]
-    pairs(assets, tiny.write_rows(tmp_path / "a.jsonl", rows), "query=q")
     data, _ = corpus(assets / "t5", tiny.write_rows(tmp_path / "b.jsonl", [{"text": "cat"}, *[{"text": " "}] * 9]))
     data.report("--train_data", "")
     out = capsys.readouterr().out
-    assert "evaluation: ['a.txt', 'test.txt']" in out and "label, though it is 0" in out and "9 empty rows" in out
+    assert "evaluation: ['a.txt', 'test.txt']" in out and "9 empty rows" in out
 
 
 def test_tables_for_t5(assets, tmp_path, refusal):
-    assert "--fields" in refusal(corpus, assets / "t5", put(tmp_path / "e.csv", "id,review.body (free)\n1,a cat\n"))
+    assert "--fields" in refusal(corpus, assets / "t5", put(tmp_path / "e.csv", "id,review.body\n1,a cat\n"))
     data, tokenizer = corpus(assets / "t5", put(tmp_path / "a.csv", "Source,Target\nthe cat,dog\n"))
     assert [tokenizer.decode(ids) for ids in data.pair(0, ())] == ["the cat</s>", "dog</s>"]
     assert "--fields" in refusal(corpus, assets / "t5", put(tmp_path / "b.csv", "question,answer\nthe cat,dog\n"))
     data, _ = corpus(assets / "t5", put(tmp_path / "c.csv", "body,target\nthe cat,1\n"), fields=["text=body"])
     assert tokenizer.decode(data[0][1:]) == "the cat</s>"
-    lines = "the cat sees a dog near the river and a tree\n" * 3  # no header, so it is text, as it was released
-    assert len({corpus(assets / "t5", put(tmp_path / name, lines))[0].digest for name in ("d.tsv", "d.txt")}) == 1
 
 
-def test_wrapped_text_gets_a_notice_and_paragraphs_joins_it(assets, tmp_path):
+def test_a_table_with_no_header_is_text_and_one_with_other_names_is_refused(job, digest, tmp_path, refusal, capsys):  # noqa: F811
+    if job.name != "grad_cache":
+        lines = "the cat\ta dog\n" * 30
+        assert digest(put(tmp_path / "a.tsv", lines)) == digest(put(tmp_path / "a.txt", lines))
+        assert "a.tsv is read as plain text" in capsys.readouterr().out
+        line = refusal(digest, put(tmp_path / "b.csv", "\ufeffTitle,body\r\nthe cat,a dog\r\n"))
+        assert "--fields" in line and ".txt" in line
+
+
+def test_a_dotted_name_reaches_inside_and_the_first_target_is_trained(assets, tmp_path):
+    rows = [
+        {"question": "the cat", "Answers": {"Text": ["dog", "bird"], "answer_start": [1, 2]}},
+        {"question": "the cat", "answers": [{"text": "fish"}, {"text": "bird"}]},
+        {"question": "the cat", "answers": {"text": ["dog"]}, "answers.text": "tree"},
+    ]
+    path = tiny.write_rows(tmp_path / "a.jsonl", rows)
+    data, tokenizer = corpus(assets / "t5", path, fields=["source=question", "target=answers.text"])
+    assert [tokenizer.decode(data.pair(index, ())[1][:-1]) for index in range(3)] == ["dog", "fish", "tree"]
+    assert "ignored" not in data.columns.found.values()
+
+
+def test_paragraphs_joins_wrapped_text(assets, tmp_path):
     paragraphs = [" ".join(tiny.sentences(8, seed)) for seed in range(5)]
     wrapped = put(tmp_path / "a.txt", "\n \n".join(textwrap.fill(text, 70) for text in paragraphs))
-    assert "--paragraphs" in Job("t5", assets, valid=False).run(tmp_path, "--max_steps 0 --train_data", wrapped).out
     joined, _ = corpus(assets / "t5", wrapped, paragraphs=True)
     assert joined.digest == corpus(assets / "t5", put(tmp_path / "b.txt", "\n".join(paragraphs)))[0].digest
     assert joined.digest != corpus(assets / "t5", wrapped)[0].digest

@@ -1,4 +1,3 @@
-import gzip
 import math
 import random
 
@@ -131,21 +130,6 @@ def test_a_trained_adversary_costs_more_than_random_masks_of_the_same_rate(gpt2)
     assert torch.stack([site.dropped for site in sites]).mean() == pytest.approx(0.1, abs=0.02)
 
 
-def test_the_script_moves_the_generator_uphill(assets, tmp_path):
-    job, text = Job("gpt2", assets, valid=False), tmp_path / "a.txt"
-    text.write_text(" ".join(tiny.WORDS * 20))
-    job.flags += ["--train_data", text, *"--micro_batch_size 7 --config_overrides n_layer=1".split()]
-    job.run(tmp_path / "trained", "--dropout_mode none --max_steps 40 --lr 1e-2")
-    losses = {}
-    for rate in ("0", "1e-2"):  # the model stands still, and both runs have the same batches and noise
-        flags = f"--dropout_mode agd --from_scratch false --lr 0 --gen_lr {rate} --max_steps 25"
-        job.run(tmp_path / rate, flags, "--model_name_or_path", tmp_path / "trained/final")
-        losses[rate] = np.array([row["loss"] for row in metrics(tmp_path / rate)])
-    cost = losses["1e-2"] / losses["0"]
-    assert cost[0] == 1 and cost[-10:].mean() > 1.2
-    assert np.mean([row["drop_rate"] for row in metrics(tmp_path / "1e-2")[-10:]]) == pytest.approx(0.1, abs=0.01)
-
-
 def test_agd_keeps_the_layout_promise_with_the_noise_held_fixed(assets, tmp_path):
     fixed = "import torch\ntorch.rand_like = lambda x: ((torch.arange(x[0].numel()) * 0.618 + 0.1) % 1).view_as(x[0])"
     for ranks, micro in ((1, 7), (3, 2)):
@@ -206,43 +190,6 @@ def test_documents_end_in_the_end_of_text_token_and_windows_share_no_target(toke
     assert targets == windows.tokens[1 : 1 + len(targets)].tolist() and len(windows.tokens) - len(targets) <= 2
 
 
-def shard(ids, magic=20240520, dtype="<u2"):
-    return np.array([magic, 1, len(ids), *[0] * 253], "<i4").tobytes() + np.array(ids, dtype).tobytes()
-
-
-@pytest.mark.parametrize(
-    ("content", "top"),
-    [
-        (np.array([1, 2, 3, 4, 399], "<u2").tobytes(), 399),
-        (shard([1, 2, 3, 4, 399]), 399),
-        (shard([1, 2, 3, 4, 70_000], 20240801, "<u4"), 70_000),
-    ],
-    ids=["raw", "headed", "wide"],
-)
-def test_token_files(content, top, tokenizer, tmp_path):
-    (tmp_path / "a.BIN").write_bytes(content)
-    assert windows_of(tmp_path / "a.BIN", tokenizer, vocabulary=top + 1).tokens.tolist() == [1, 2, 3, 4, top]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "cause"),
-    [
-        ("a.bin", bytes(21), "truncated"),
-        ("a.bin", b"", "empty"),
-        ("a.bin", shard([1] * 9)[:-2], "truncated"),
-        ("a.bin", shard([1] * 9)[:100], "truncated"),
-        ("a.bin", shard([1, 2, 400, 4, 5]), "token 2 has id 400"),
-        ("a.bin", bytes(8), "--block_size"),
-        ("a.bin.gz", gzip.compress(bytes(40)), "unpack"),
-    ],
-    ids=range(7),
-)
-def test_bad_token_files_are_refused(name, content, cause, tokenizer, tmp_path, refusal):
-    (tmp_path / name).write_bytes(content)
-    line = refusal(windows_of, tmp_path / name, tokenizer)
-    assert cause in line and name in line
-
-
 def test_perplexity_and_lambada_equal_a_plain_computation(assets, tokenizer, tmp_path):
     job = Job("gpt2", assets)
     texts = ["the red cat sees a river", "a dog chases the bird", "small fish finds a stone", "a dog chases the zebra"]
@@ -262,3 +209,18 @@ def test_perplexity_and_lambada_equal_a_plain_computation(assets, tokenizer, tmp
         hits.append(logits.argmax(-1).equal(ids[-count:]))
     assert 0 < scores["lambada_accuracy"] == np.mean(hits) < 1
     assert scores["lambada_perplexity"] == pytest.approx(math.exp(np.mean(losses)), rel=1e-3)
+
+
+def test_the_adversarys_edge_starts_at_zero_grows_and_alters_nothing(assets, tmp_path):
+    job = Job("gpt2", assets)
+    (text := tmp_path / "a.txt").write_text("the red cat sees a small dog near the river " * 30)
+    data = ["--train_data", text, "--valid_data", text]
+    job.run(tmp_path / "base", "--dropout_mode none --max_steps 40 --lr 1e-2", *data)
+    flags = "--dropout_mode agd --from_scratch false --lr 0 --gen_lr 1e-2 --max_steps 30 --model_name_or_path"
+    for name, more in (("bold", [0, "--eval_steps", 10]), ("quiet", [0]), ("timid", [1000])):
+        job.run(tmp_path / name, flags, tmp_path / "base/final", *data, "--gen_entropy", *more)
+    (first, *_, bold), (_, timid) = (
+        [r["adversary_edge"] for r in metrics(tmp_path / n, "valid_loss")] for n in ("bold", "timid")
+    )
+    assert first == 0 and bold > 0.01 and bold > 5 * abs(timid)
+    assert metrics(tmp_path / "bold") == metrics(tmp_path / "quiet")

@@ -8,8 +8,8 @@ import tiny
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from launcher import CONTEXT, metrics
-from tiny import Job
+from launcher import CONTEXT, assert_same_bits, metrics
+from tiny import KILL, Job, at_step
 from transformers import AutoModel, AutoTokenizer
 
 import common
@@ -179,3 +179,69 @@ def test_the_export_gives_the_same_vectors_and_scores_elsewhere(name, pooling, a
 
 def test_lengths_beyond_the_model_are_refused(assets, tmp_path):
     Job("grad_cache", assets).start(tmp_path, "--d_len 513").refuses("--d_len", 512)
+
+
+SETTINGS = [{"lora_rank": 2}, {"matryoshka_dims": [4, 8]}]
+
+
+def gradients_with_dropout(rank, size, assets, folder):
+    """The cached gradient, and plain autograd's through the same chunks with the same dropout, all graphs at once."""
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    world, results = common.World(rank, size, torch.device("cpu"), torch.float32), []
+    for settings in SETTINGS:
+        flags = {"global_batch_size": 7, "num_negatives": 2, "chunk_sizes": [1], "q_len": 8, "d_len": 16}
+        cfg = grad_cache.Config(str(assets / "bert"), dropout=0.3, **flags, **settings)
+        model = grad_cache.build_model(cfg, common.load_config(cfg), world).double()
+        parameters = [p for p in model.parameters() if p.requires_grad]
+        for parameter in (p for p in parameters if not p.any()):
+            torch.nn.init.normal_(parameter)  # half of an adapter starts at zero, and the other would get no gradient
+        batch = grad_cache.training_batch(load(assets, folder / "rows.jsonl"), 1, cfg)
+        cached = grad_cache._gradient_buffer(parameters)
+        torch.manual_seed(rank)
+        grad_cache.batch_backward(model, batch, cfg, world, torch.amp.GradScaler(enabled=False))
+        dist.all_reduce(cached)
+
+        vectors = {}
+        for other in range(size):
+            chunks = grad_cache.make_chunks(batch, cfg, world._replace(rank=other), 0)
+            torch.manual_seed(other)
+            for chunk, seed in zip(chunks, torch.randint(2**62, (len(chunks),)).tolist(), strict=True):
+                torch.manual_seed(seed)
+                vectors.update(
+                    zip(chunk.places.tolist(), grad_cache.embed(model, "mean", world.dtype, chunk), strict=True)
+                )
+        table, losses = torch.stack([vectors[place] for place in sorted(vectors)]), []
+        for width in [16, *cfg.matryoshka_dims]:
+            for query, (target, *others) in zip(table, batch.positives, strict=False):
+                scores = F.cosine_similarity(query[:width], table[7:, :width], dim=-1) / 0.05
+                losses.append(scores[[p for p in range(len(scores)) if p not in others]].logsumexp(0) - scores[target])
+        plain = torch.autograd.grad(torch.stack(losses).mean(), parameters)
+        results.append((cached, torch.cat([part.to_dense().flatten() for part in plain])))
+    torch.save(results, folder / f"{rank}.pt")
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_gradients_equal_plain_autograds_with_dropout_replayed(ranks, assets, tmp_path):
+    tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
+    processes = [
+        CONTEXT.Process(target=gradients_with_dropout, args=(r, ranks, assets, tmp_path)) for r in range(ranks)
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(120)
+        process.kill()
+    for cached, plain in torch.load(tmp_path / "0.pt"):
+        assert plain.norm() > 0.1
+        torch.testing.assert_close(cached, plain, rtol=1e-8, atol=1e-11)
+
+
+def test_each_prefix_gets_a_score_and_the_run_resumes_exactly(assets, tmp_path):
+    job, flags = Job("grad_cache", assets), "--matryoshka_dims 8 16 4 --save_steps 2 --resume"
+    job.run(tmp_path / "whole", flags, ranks=2)
+    job.start(tmp_path / "broken", flags, ranks=2, prelude=at_step(4, KILL)).is_killed()
+    job.run(tmp_path / "broken", flags, ranks=2)
+    assert_same_bits(tmp_path / "whole", tmp_path / "broken")
+    scores = metrics(tmp_path / "whole", "ndcg@10")[-1]
+    assert len({scores[name] for name in ("ndcg@10", "ndcg@10_dim4", "ndcg@10_dim8")}) == 3
+    job.start(tmp_path / "wide", "--matryoshka_dims 17").refuses("--matryoshka_dims", 16)

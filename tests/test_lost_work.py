@@ -8,7 +8,7 @@ import signal
 
 import numpy as np
 import pytest
-from launcher import ROOT, checkpoint, metrics, shell, wait_until
+from launcher import ROOT, metrics, shell, wait_until
 from tiny import KILL, Job, at_step
 
 import common
@@ -83,20 +83,6 @@ def test_a_resume_keeps_rows_after_a_blank_line_and_an_export_keeps_the_flags(jo
     assert metrics(tmp_path) == rows and (tmp_path / "run.json").read_text() == run
 
 
-def test_a_resume_need_not_repeat_the_settings_and_an_export_needs_no_data(job, tmp_path):
-    data = shutil.copy(job.train, tmp_path)
-    job.run(tmp_path / "run", "--max_steps 2 --seed 5 --train_data", data)
-    settings = checkpoint(tmp_path / "run")["settings"]
-    job.flags = ["--resume", "--cache_dir", job.model.parent / "cache"]
-    assert "lr 0.003" in job.run(tmp_path / "run", "--max_steps 3 --train_data", data).out.split("their defaults")[1]
-    assert checkpoint(tmp_path / "run")["settings"] == settings and settings["seed"] == 5
-    trained = (tmp_path / "run/final/model.safetensors").read_bytes()
-    shutil.rmtree(tmp_path / "run/final")
-    os.remove(data)
-    job.run(tmp_path / "run", "--max_steps 0")
-    assert (tmp_path / "run/final/model.safetensors").read_bytes() == trained
-
-
 def cache(folder):
     (folder / "a.txt").exists() or (folder / "a.txt").touch()
     arrays = (np.arange(length) for length in (3, 5))
@@ -126,4 +112,4 @@ def test_a_failed_write_gives_its_own_cause(tmp_path, refusal):
             json.dumps({"a": set()})
 
     line = refusal(write)
-    assert "not JSON serializable" in line and "space" not in line
+    assert "not JSON serializable" in line

@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 from launcher import checkpoint, metrics
 from tiny import KILL, Job, at_step
+from tokenizers.processors import TemplateProcessing
 
 import common
 import gpt2_pretrain
@@ -348,3 +349,81 @@ def test_the_next_run_gets_the_prompts_that_were_trained(options, flags, expecte
     retriever(assets).run(tmp_path, "--max_steps 0 --model_name_or_path", source, *flags)
     grad_cache.adopt_model(cfg := grad_cache.Config(str(tmp_path / "final")))
     assert (cfg.query_prefix, cfg.document_prefix) == expected
+
+
+def test_last_token_pooling_ends_a_plain_decoders_texts_after_truncation(assets, tmp_path):
+    out = (
+        Job("grad_cache", assets)
+        .run(tmp_path, "--pooling last --max_steps 0 --model_name_or_path", assets / "gpt2")
+        .out
+    )
+    source, exported = (hf.AutoTokenizer.from_pretrained(folder) for folder in (assets / "gpt2", tmp_path / "final"))
+    text = "the cat sees a dog near the river"
+    assert exported(text, truncation=True, max_length=4).input_ids == [*source(text).input_ids[:3], source.eos_token_id]
+    assert "<|endoftext|>', positive" in out
+    cfg = grad_cache.Config(str(assets / "gpt2"), pooling="last")
+    cfg.begun_in = 1
+    assert grad_cache.load_tokenizer(cfg, common.load_config(cfg))(text).input_ids == source(text).input_ids
+
+
+def test_an_undeclared_first_token_survives_the_added_last_one(assets):
+    tokenizer = common.load_tokenizer(cfg := common.Flags(str(assets / "gpt2")), common.load_config(cfg))
+    tokenizer.bos_token = None
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("! $A", special_tokens=[("!", 1)])
+    before = tokenizer("cat").input_ids
+    grad_cache._end_every_text(tokenizer)
+    assert before[0] == 1 and tokenizer("cat").input_ids == [*before, tokenizer.eos_token_id]
+
+
+def test_a_tokenizer_that_closes_its_texts_gets_nothing_appended(assets):
+    tokenizer = common.load_tokenizer(cfg := common.Flags(str(assets / "gpt2")), common.load_config(cfg))
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("$A !", special_tokens=[("!", 1)])
+    before = tokenizer("cat").input_ids
+    grad_cache._end_every_text(tokenizer)
+    assert before[-1] == 1 and tokenizer("cat").input_ids == before
+
+
+def test_code_of_a_models_own_is_named_and_never_run(assets, tmp_path):
+    model, job = shutil.copytree(assets / "bert", tmp_path / "model"), Job("grad_cache", assets, valid=False)
+    flags = f"--max_steps 0 --model_name_or_path {model}"
+    common.update_json(model / "config.json", {"auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}})
+    assert "auto_map names code" in job.run(tmp_path / "run", flags).out
+    assert "auto_map" not in read(tmp_path / "run/final/config.json")
+    common.update_json(model / "config.json", {"num_hidden_layers": 2})
+    job.start(tmp_path / "unfit", flags).refuses("no stock BertModel")
+    common.update_json(model / "config.json", {"model_type": "their_own"})
+    job.start(tmp_path / "unknown", flags).refuses("does not load")
+
+
+def test_a_config_with_a_text_config_is_refused(tmp_path, refusal):
+    hf.CLIPConfig().save_pretrained(tmp_path)
+    assert "text_config" in refusal(common.load_config, common.Flags(str(tmp_path)))
+
+
+@pytest.mark.parametrize("name", ["grad_cache", "gpt2", "t5"])
+def test_an_id_past_the_table_is_refused_only_in_the_data(name, assets, tmp_path):
+    job = Job(name, assets, valid=False)
+    tokenizer = hf.AutoTokenizer.from_pretrained(model := shutil.copytree(job.model, tmp_path / "model"))
+    spare = read(model / "config.json")["vocab_size"] - len(tokenizer)
+    tokenizer.add_tokens([*(f"<spare{n}>" for n in range(spare)), "<image>"])
+    tokenizer.save_pretrained(model)
+    job.run(tmp_path / "run", "--max_steps 1 --model_name_or_path", model)
+    rows = tiny.write_rows(tmp_path / "a.jsonl", [dict.fromkeys(("text", "query", "positive"), "a <image> cat")])
+    job.start(tmp_path / "other", "--model_name_or_path", model, "--train_data", rows).refuses("<image>")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"prompts": {"query": "red ", "passage": "blue "}}, ("red ", "blue ")),
+        ({"prompts": {"any": "red "}, "default_prompt_name": "any"}, ("red ", "red ")),
+    ],
+)
+def test_an_export_encodes_with_the_prompts_that_were_trained(options, expected, assets, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    source = sentence_model(assets / "bert", tmp_path / "source", **options)
+    retriever(assets).run(tmp_path / "run", "--max_steps 0 --model_name_or_path", source)
+    model = SentenceTransformer(str(source), device="cpu")
+    trained = [model.encode(TEXTS, prompt=prompt, convert_to_tensor=True) for prompt in expected]
+    torch.testing.assert_close(vectors(tmp_path / "run/final"), trained, rtol=0, atol=0)

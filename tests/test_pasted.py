@@ -2,10 +2,12 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
+from launcher import metrics
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 import common
@@ -107,3 +109,26 @@ def test_the_adversary_takes_rows_of_features():
     output.mean().backward()
     torch.testing.assert_close(dropout.dropped, (output == 0).float().mean(1))
     assert dropout.dropped.mean() == pytest.approx(0.25, abs=0.02) and dropout.generator.mlp[-1].weight.grad.any()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_ordinary_loss_with_a_learned_temperature_and_a_tower_that_may_be_frozen(frozen):
+    towers, scale = [torch.nn.Linear(4, 3), torch.nn.Linear(4, 3)], torch.nn.Parameter(torch.tensor(2.0))
+    towers[1].requires_grad_(not frozen)
+    chunks = [(tower, rows) for tower in towers for rows in torch.randn(6, 4).split(2)]
+    trained = [p for p in (scale, towers[0].weight, towers[1].weight) if p.requires_grad]
+
+    def loss_of(embeddings):
+        return torch.nn.functional.cross_entropy(scale * embeddings[:6] @ embeddings[6:].T, torch.arange(6))
+
+    expected = loss_of(torch.cat([tower(rows) for tower, rows in chunks]))
+    loss = grad_cache.cached_backward(lambda chunk: chunk[0](chunk[1]), chunks, grad_cache.with_gradient(loss_of))
+    torch.testing.assert_close([loss, *(p.grad for p in trained)], [expected, *torch.autograd.grad(expected, trained)])
+
+
+def test_tensors_are_logged_as_numbers(world, tmp_path):
+    log = common.Log(common.Flags(output_dir=str(tmp_path), global_batch_size=1), world, 0, 1)
+    log.train(1, loss=torch.tensor(0.5, requires_grad=True), rate=np.float32(0.25))
+    log.evaluation(1, {"hits": torch.tensor(3)})
+    log.close(finished=False)
+    assert metrics(tmp_path, "step") == [{"step": 1, "loss": 0.5, "rate": 0.25}, {"step": 1, "hits": 3}]

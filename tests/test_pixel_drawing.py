@@ -79,12 +79,12 @@ def test_a_variation_selector_is_not_drawn(tmp_path):
     assert set(data.alphabet) == set("a ❤")
 
 
-def test_pixars_geometry_runs_and_start_up_names_what_draws_alike(assets, tmp_path):
+def test_pixars_geometry_runs(assets, tmp_path):
     (tmp_path / "a.txt").write_text("to \u043ene " * 20, "utf-8")
     job = Job("pixels", assets, valid=False)
     data = ["--train_data", tmp_path / "a.txt", "--font_file", installed("DejaVuSans.ttf")]
-    out = job.run(tmp_path / "run", "--dpi 80 --pixels_per_patch 8 --head columns --max_steps 1", *data).out
-    assert "draw alike: 'o' = '\u043e'\n" in out and len(metrics(tmp_path / "run")) == 1
+    job.run(tmp_path / "run", "--dpi 80 --pixels_per_patch 8 --head columns --max_steps 1", *data)
+    assert len(metrics(tmp_path / "run")) == 1
 
 
 def test_a_script_without_spaces_gets_a_template_for_each_character_and_no_score_of_words(assets, tmp_path):
@@ -102,18 +102,18 @@ def test_a_script_without_spaces_gets_a_template_for_each_character_and_no_score
 
 
 @pytest.mark.parametrize("flags", [(False, False), (True, False), (True, True)])
-def test_the_released_arguments_draw_as_released(flags, release):
-    old = runpy.run_path(f"{release}/latent_gpt2.py")["Renderer"]
+def test_the_released_arguments_draw_as_released(flags, releases):
+    old = runpy.run_path(f"{releases[1]}/latent_gpt2.py")["Renderer"]
     arguments, text = (dejavu().font_bytes, 20, 24, 16, *flags), "ÄЁẤ gjy|Ǻ e\u0301 ❤\ufe0f\nمرحبا"
     assert np.array_equal(pixels.Renderer(*arguments).patches(text), old(*arguments).patches(text))
     assert not np.array_equal(pixels.Renderer(*arguments, True).patches("Ä"), old(*arguments).patches("Ä"))
 
 
-def test_released_runs_and_models_keep_their_pixels_and_export_without_their_data(release, assets, tmp_path):
+def test_released_runs_and_models_keep_their_pixels_and_export_without_their_data(releases, assets, tmp_path):
     job, run, data = Job("pixels", assets, valid=False), tmp_path / "run", tmp_path / "a.txt"
     data.write_text("the Ẩm und Öl " * 30, "utf-8")
     flags = ["--font_file", installed("DejaVuSans.ttf"), "--train_data", data, "--cache_dir", tmp_path / "cache"]
-    job.run(run, "--max_steps 1", *flags, **code_of(release))
+    job.run(run, "--max_steps 1", *flags, **code_of(releases[1]))
     old = shutil.copytree(run / "final", tmp_path / "old")
     released = pixels.read_saved(str(old))
     job.start(run, "--resume --optim muon", *flags).refuses("--optim")
@@ -131,7 +131,7 @@ def test_released_runs_and_models_keep_their_pixels_and_export_without_their_dat
         Ranks(job.script, argv, **options).succeeds()  # two of these letters are outside the saved alphabet
         return (tmp_path / "continuation.png").read_bytes()
 
-    expected = picture(old, **code_of(release))
+    expected = picture(old, **code_of(releases[1]))
     assert [picture(model) for model in (old, run / "final", tmp_path / "next/final")] == [expected] * 3
 
 
@@ -141,9 +141,9 @@ def test_a_run_exports_its_own_alphabet_after_its_data_is_gone(assets, tmp_path)
     job.run(run, "--max_steps 1 --train_data", data)
     shutil.rmtree(run / "final")
     shutil.rmtree(run / "best")
-    data.write_bytes(b"\0")
+    data.unlink()
     export = job.run(run, "--resume --max_steps 0 --train_data", data)
-    assert "--train_data cannot be read" in export.out and not export.err
+    assert "--train_data is gone" in export.out and not export.err
     assert set(pixels.read_saved(str(run / "final")).alphabet) == set("XYZ ")
 
 

@@ -120,7 +120,7 @@ def test_it_learns_in_bf16_and_leaves_what_is_documented(job, tmp_path):
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert {"step", "loss", "grad_norm", "lr", "samples_per_s", "peak_memory_mb"} <= set(rows[1])
     assert rows[1]["lr"] == pytest.approx(5e-3 / 3)
-    assert json.loads((tmp_path / "run.json").read_text())["format"] == 2
+    assert json.loads((tmp_path / "run.json").read_text())["format"] == 3
     assert all(w.dtype == torch.float32 for w in checkpoint(tmp_path)["model"].values())
     assert (tmp_path / "best/model.safetensors").exists()
     assert "1 x cpu, bfloat16, global batch 7, 30 steps" in result.out
@@ -226,3 +226,14 @@ def test_bad_data_gets_one_line_from_several_ranks(job, tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"query": "a", "pos": "b", "text": "c"}\n\n{"query": \n')
     late = "import time\ntime.sleep(0.5 * (rank == 0))"  # the other rank meets the fault first, under the cache's lock
     job.start(tmp_path, "--train_data", tmp_path / "bad.jsonl", ranks=2, prelude=late).refuses("bad.jsonl:3")
+
+
+def test_a_cap_on_validation_takes_the_same_examples_and_judges_anew(job, tmp_path):
+    flags = "--max_steps 1 --lr 0 --resume --max_valid_samples"
+    job.run(tmp_path / "1", flags, 3)
+    job.run(tmp_path / "2", flags, 3, ranks=2)
+    assert "start anew" in job.run(tmp_path / "1", flags, 0, "--max_steps", 2).out
+    (first, second, uncapped), (other, _) = (
+        [r["valid_loss"] for r in metrics(tmp_path / n, "valid_loss")] for n in "12"
+    )
+    assert first == second == pytest.approx(other, rel=1e-5) and first != pytest.approx(uncapped, rel=1e-5)

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from launcher import assert_same_bits, checkpoint, gradient, metrics
+from launcher import Ranks, assert_same_bits, checkpoint, gradient, metrics
+from test_commands import torchrun_arguments
 from tiny import KILL, Job, at_step
 from transformers import Adafactor, AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -221,3 +222,88 @@ def test_adafactor_takes_the_steps_of_transformers_and_goes_on_from_its_state(de
         optimizer.step()
         reference.step()
         torch.testing.assert_close(ours, theirs)
+
+
+def test_exact_match_is_greedy_decodings_and_the_two_losses_stand_apart(assets, tmp_path):
+    rows = [
+        {"source": f"the {word}", "target": " ".join([word] * (1 + n % 3))} for n, word in enumerate(tiny.WORDS[:9])
+    ]
+    train = tiny.write_rows(tmp_path / "train.jsonl", rows[:5])
+    valid = tiny.write_rows(tmp_path / "valid.jsonl", [*rows, {"text": "a cat sees a dog"}])
+    job, flags = Job("t5", assets), "--max_steps 80 --lr 3e-2 --dropout 0 --monitor exact_match --micro_batch_size 7"
+    job.run(tmp_path, flags, "--train_data", train, "--valid_data", valid, ranks=2)
+    model, tokenizer = (
+        AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "best"),
+        AutoTokenizer.from_pretrained(job.model),
+    )
+    matches, loss, count = [], 0, 0
+    for row in rows:
+        source, target = (tokenizer(row[name], return_tensors="pt").input_ids for name in ("source", "target"))
+        matches.append(model.generate(source, max_new_tokens=8)[:, 1:].equal(target))
+        loss += model(source, labels=target).loss.item() * target.numel()
+        count += target.numel()
+    scores = metrics(tmp_path, "exact_match")[-1]
+    assert 0 < scores["exact_match"] == np.mean(matches) < 1
+    assert scores["supervised_loss"] == pytest.approx(loss / count, rel=1e-4)
+    assert (scores["valid_loss"] - scores["span_loss"]) * (scores["valid_loss"] - scores["supervised_loss"]) < 0
+    written = Ranks("run/write.py", ["--model_name_or_path", tmp_path / "best", "--prompt", rows[1]["source"]])
+    assert written.succeeds().out.strip() == rows[1]["target"]
+
+
+def test_the_scaled_adamw_follows_its_formula():
+    torch.manual_seed(0)
+    tensors = [torch.nn.Parameter(torch.randn(4, 5) * size) for size in (3, 0.1, 1e-5)]
+    optimizer = t5_span._build_optimizer(tensors, t5_span.Config(optimizer="adamw_rms"))
+    expected, means, squares = [t.detach().clone() for t in tensors], [0] * 3, [0] * 3
+    for step in (1, 2, 3):
+        for index, (tensor, group) in enumerate(zip(tensors, optimizer.param_groups, strict=True)):
+            tensor.grad, group["lr"] = torch.randn(4, 5), 0.02
+            means[index] = 0.9 * means[index] + 0.1 * tensor.grad
+            squares[index] = 0.95 * squares[index] + 0.05 * tensor.grad**2
+            update = means[index] / (1 - 0.9**step) / (squares[index] / (1 - 0.95**step)).sqrt()
+            expected[index] -= 0.02 * max(1e-3, expected[index].square().mean().sqrt()) * update
+        t5_span._scale_rates_by_rms(optimizer)
+        optimizer.step()
+    torch.testing.assert_close([t.detach() for t in tensors], expected, rtol=1e-4, atol=1e-9)
+
+
+def test_the_from_scratch_recipe_gives_the_same_weights_sharded(assets, tmp_path):
+    job = Job("t5", assets, valid=False)
+    _, argv = torchrun_arguments(["run/t5_from_scratch.sh"], tmp_path, {})
+    job.flags = argv + job.flags
+    for strategy, ranks in (("ddp", 1), ("fsdp", 3)):
+        job.run(tmp_path / strategy, f"--strategy {strategy} --max_steps 3 --warmup 0 --lr 2e-2", ranks=ranks)
+    torch.testing.assert_close(*(checkpoint(tmp_path / name)["model"] for name in ("ddp", "fsdp")), rtol=0, atol=1e-3)
+    assert [row["lr"] for row in metrics(tmp_path / "fsdp")] == pytest.approx([2e-2, (2e-2 + 1e-5) / 2, 1e-5])
+
+
+def test_corrupt_spans_takes_a_list_and_says_when_sentinels_run_out():
+    listed, array = (
+        t5_span.corrupt_spans(x, 0.3, 2, SENTINELS, EOS, np.random.default_rng(0))
+        for x in ([*range(20)], np.arange(20))
+    )
+    assert all(map(np.array_equal, listed, array))
+    with pytest.raises(ValueError, match="need 3 sentinels, and there are 2"):
+        t5_span.corrupt_spans([*range(20)], 0.3, 2, [-2, -3], EOS, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("name", ["t5", "mt5"])
+def test_a_supervised_row_has_sentinels_and_a_document_has_text(name, assets, tmp_path):
+    rows = [{"source": "the <extra_id_0> sees", "target": "<extra_id_0> dog"}, {"text": "the <extra_id_0> sees"}]
+    data, tokenizer = corpus(assets / name, tiny.write_rows(tmp_path / "a.jsonl", rows))
+    source, target = (tokenizer.convert_ids_to_tokens(ids) for ids in data.pair(0, ()))
+    sentinel = "▁" * (name == "mt5") + "<extra_id_0>"
+    assert (source, target) == (["▁the", sentinel, "▁sees", "</s>"], [sentinel, "▁dog", "</s>"])
+    assert sentinel not in tokenizer.convert_ids_to_tokens(data[1][1:])
+
+
+def test_targets_that_cannot_be_spelled_are_judged_by_themselves_and_never_match(assets, tmp_path, refusal, world):
+    path = tiny.write_rows(tmp_path / "a.jsonl", [{"source": "the cat " * 50, "target": word} for word in ("ж", "dog")])
+    assert "33.3% in targets" in refusal(corpus, assets / "t5", path)
+    data, _ = corpus(assets / "t5", path, max_unk_share=1)
+
+    class Oracle(torch.nn.Module):
+        def forward(self, batch):
+            return torch.zeros(batch.target.numel()), batch.target.flatten()
+
+    assert t5_span.evaluate(Oracle(), data, data.cfg, world)["exact_match"] == 0.5
