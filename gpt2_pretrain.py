@@ -379,7 +379,7 @@ def _token_file(path: Path) -> np.memmap:
     ids = np.memmap(path, dtype, "r", start, count)
     # Read in halves, ids of 32 or 64 bits have a tiny number at every second place. No text does that.
     is_wide = not headed and count % 2 == 0 and ids[0 : 2**16 : 2].max() > 3 and ids[1 : 2**16 : 2].max() <= 3
-    cure = "save them with np.save, which states their type. A run begun on them exports with --resume --max_steps 0"
+    cure = "save them as .npy, which states their type. A run begun on them exports with --resume --max_steps 0"
     require(not is_wide, f"{path}: its ids are not 16-bit; {cure}")
     return ids
 
