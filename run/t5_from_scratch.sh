@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
-# T5 v1.1 base from random weights, with nanoT5's settings. It has not been run at this size.
+# T5 v1.1 base from random weights, after nanoT5's recipe. It has not been run at this size. It differs in three things:
+# Adam's epsilon is 1e-8 (not 1e-6), the warm-up starts near 0 (not at half the peak), and the output layer starts at
+# deviation d_model ** -0.5 (not 1).
 #   run/t5_from_scratch.sh --train_data c4/train --valid_data c4/validation [flags of t5_span.py]
 #   OUTPUT_DIR (out/t5_from_scratch), MODEL (google/t5-v1_1-base), NPROC_PER_NODE (one rank a GPU)
 set -euo pipefail

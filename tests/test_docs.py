@@ -1,11 +1,13 @@
 """The docs' snippets run as printed, and each method runs with nothing of this project around it."""
 
 import ast
+import math
 import re
 import sys
 
 import pytest
-from launcher import ROOT, finish, shell
+from launcher import ROOT, Ranks, finish, metrics, shell
+from tiny import Job
 
 import common
 
@@ -67,6 +69,19 @@ def test_help_lists_every_flag_once_with_a_first_run_on_top(name, monkeypatch, c
     listed = re.findall(r"^  --(\w+)", "\n".join([first, *others]), re.MULTILINE)
     flags = [entry.name for entry in common.fields(trainer.Config) if entry.init]
     assert sorted(listed) == sorted(flags)
+
+
+def test_the_three_edits_work_as_printed(assets, tmp_path):
+    source = (ROOT / "gpt2_pretrain.py").read_text("utf-8")
+    for diff in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/editing.md").read_text("utf-8"), re.DOTALL):
+        before, after = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != mark) for mark in "+-")
+        assert source.count(before) == 1, before
+        source = source.replace(before, after)
+    (script := tmp_path / "edited.py").write_text(source, "utf-8")
+    argv = Job("gpt2", assets).argv(tmp_path / "run", "--max_steps 1 --skip_above 0")
+    assert "the loss is plain_loss" in Ranks(script, argv).succeeds().out
+    first, last = metrics(tmp_path / "run", "bits")
+    assert first["bits"] == last["bits"] == pytest.approx(math.log2(first["perplexity"]))  # so no step was taken
 
 
 def test_links_lead_somewhere():
