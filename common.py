@@ -120,7 +120,7 @@ class Flags:
     source_settings: Json = field(default_factory=dict, init=False)  # of the model, that an export gets back
 
     def __post_init__(self) -> None:
-        self._unsettled = vars(self).copy()  # for checkpoints: the flags before a trainer derives some from others
+        self._as_parsed = vars(self).copy()  # for checkpoints: the flags before a trainer derives some from others
         _check_flags(self)
 
     @functools.cached_property
@@ -468,7 +468,7 @@ def _help(config: type[Flags], groups: Any) -> Iterator[str]:
     flags = {entry.name: entry for entry in fields(config) if entry.init}
     first = ("model_name_or_path", "train_data", "valid_data", "output_dir", "max_steps", "global_batch_size", "lr")
     logs = ("resume", "log_steps", "eval_steps", "max_valid_samples", "save_steps", "keep_checkpoints", "report_to")
-    own = {"This trainer's own": [name for name in flags if name not in Flags.__annotations__]}
+    own = {"Of this trainer": [name for name in flags if name not in Flags.__annotations__]}
     titles = {
         "A first run": first,
         **(groups or own),
@@ -500,7 +500,8 @@ def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | 
     recalled["output_dir"] = folder  # else a recalled flag could name another
     cfg = config(**recalled | given)
     cfg.begun_in = begun_in
-    cfg.given = (*(name for name in saved.get("given", ()) if name in recalled and name not in given), *given)
+    earlier = [name for name in saved.get("given", ()) if name in recalled]  # these act as they did then
+    cfg.given = tuple(dict.fromkeys([*earlier, *given]))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return cfg
@@ -565,7 +566,7 @@ def _of_known_kind(folder: Path, suffixes: Sequence[str], newer: Sequence[str]) 
     known = (*suffixes, *ROW_SUFFIXES)
     older = [file for file in inside if file.name.lower().removesuffix(".gz").endswith(known)]
     data = [file for file in inside if not _ABOUT_DATA.match(file.name)]
-    if set(older) & set(data):
+    if set(older) & set(data):  # more than a README
         return older
     return [file for file in data if suffix(file) in (*known, *newer) or holds_rows(file)] or older
 
@@ -749,11 +750,6 @@ class _Field(NamedTuple):
     value: str  # a column, or a template
     needs: list[str]  # the columns in that
 
-    def of(self, where: str, row: Json) -> Any:
-        if _BRACED.search(self.value):
-            return _BRACED.sub(lambda name: _cell(where, row, name[1]), self.value)
-        return row[self.needs[0]]
-
 
 def _parse_fields(entries: Sequence[str], roles: Sequence[str]) -> list[_Field]:
     parsed: list[_Field] = []
@@ -788,19 +784,12 @@ class Columns:
             require(value in self.found, f"--fields {role}={value}: no row of the data has that column; check its name")
 
     def assign(self, where: str, row: Json) -> Json:
-        """The part of `row` that has a role. An entry of --fields holds for the rows that have a column of it."""
-        dotted = (name for entry in self.named for name in entry.needs if name.partition(".")[0] in row)
-        row = {name: functools.reduce(_inside, name.split("."), row) for name in dotted} | row
-        chosen, used = Json(), set[str]()
-        for entry in self.named:
-            if row.keys() & entry.needs:
-                key = f"{entry.role}_{len(chosen)}" if entry.role in chosen else entry.role
-                chosen[key], self.found[entry.value] = entry.of(where, row), entry.role
-                used.update(entry.needs, (name.partition(".")[0] for name in entry.needs))
-        named = set(chosen)
-        roles = self.by_name(row, named)
+        """The part of `row` that has a role."""
+        chosen, used = self._by_fields(where, row)
+        taken = set(chosen)
+        roles = self.by_name(row, taken)
         for name in (name for name in row if name not in used):
-            if name in roles and roles[name] not in named:
+            if name in roles and roles[name] not in taken:
                 chosen[name], self.found[name] = row[name], roles[name]
             elif len(self.found) < 100:
                 self.found.setdefault(name, "ignored")
@@ -809,6 +798,17 @@ class Columns:
             fail(f"{where}: no field has a role, such as {self.roles[0]!r}; there are {list(row)[:10]}; {cure}")
         self.empty += not str(chosen.get("text", "-")).strip()
         return chosen
+
+    def _by_fields(self, where: str, row: Json) -> tuple[Json, set[str]]:
+        """What --fields takes from `row`, and the columns that it used. An entry holds where a row has one of those."""
+        chosen, used = Json(), set[str]()
+        for role, value, needs in self.named:
+            cells = {name: cell for name in needs if (cell := _reach(row, name)) is not None} | row
+            if cells.keys() & needs:
+                key = f"{role}_{len(chosen)}" if role in chosen else role  # as in negative_2
+                chosen[key], self.found[value] = _filled(where, value, cells), role
+                used.update(needs, (name.partition(".")[0] for name in needs))
+        return chosen, used
 
     def rows(self, path: Path, encoding: str) -> Rows:
         return ((where, self.assign(where, row)) for where, row in read_rows(path, encoding))
@@ -831,17 +831,23 @@ def text_files(cfg: Flags, paths: list[str], flag_name: str, columns: Columns, *
     return files
 
 
-def _inside(value: Any, key: str) -> Any:
-    """One step of a dotted name, such as answers.text."""
+def _reach(value: Any, name: str) -> Any:
+    """What a dotted name, such as answers.text, finds inside a row, or in each item of a list."""
     if isinstance(value, list):
-        return [_inside(item, key) for item in value]
-    return {name.lower(): item for name, item in value.items()}.get(key) if isinstance(value, dict) else None
+        return [_reach(item, name) for item in value]
+    first, _, rest = name.partition(".")
+    found = {key.lower(): item for key, item in value.items()}.get(first) if isinstance(value, dict) else None
+    return _reach(found, rest) if rest else found
 
 
-def _cell(where: str, row: Json, name: str) -> str:
-    """A column's value in a template, where a number will do too."""
-    name = name.strip().lower()
-    return str(row[name]) if isinstance(row.get(name), int | float) else text_field(where, row, name)
+def _filled(where: str, value: str, row: Json) -> Any:
+    """A column as it is, or a template with its columns filled in, where a number will do too."""
+
+    def cell(braced: re.Match[str]) -> str:
+        name = braced[1].strip().lower()
+        return str(row[name]) if isinstance(row.get(name), int | float) else text_field(where, row, name)
+
+    return _BRACED.sub(cell, value) if _BRACED.search(value) else row[value.strip().lower()]
 
 
 def text_field(where: str, row: Json, name: str = "text") -> str:
@@ -1027,10 +1033,10 @@ class Cache:
                 say(f"preparing the data that begins with {files[0]}")
                 with whole_folder(folder) as scratch:
                     self.write(scratch, (np.asarray(array, dtype) for array in arrays), counts)
-                    (scratch / "notes.json").write_text(json.dumps([self.columns.found, self.columns.empty, notes]))
+                    update_json(scratch / "about.json", {"notes": [self.columns.found, self.columns.empty, notes]})
         with or_fail((OSError, ValueError, KeyError), f"the cache {folder} is damaged", "delete it"):
             about = json.loads((folder / "about.json").read_text())
-            self.columns.found, self.columns.empty, self.notes = json.loads((folder / "notes.json").read_text())
+            self.columns.found, self.columns.empty, self.notes = about["notes"]
             self.offsets = _mapped(folder / "offsets", np.int64, about["sha256"])
             self.values = _mapped(folder / "values", dtype, about["sha256"])
         self.digest: str = about["sha256"]["values"][:16]
@@ -1141,9 +1147,7 @@ def pick_device() -> torch.device:
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    if hasattr(torch.cpu, "get_capabilities"):
-        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return torch.cpu._is_avx512_bf16_supported()  # older torch
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -1204,7 +1208,10 @@ def load_config(cfg: Flags) -> Any:
         if overrides and not cfg.is_format_1:
             # A config.json also holds settings that nothing reads, and ones that were derived from others, which would
             # outvote an override. So build the config without either, before and after, and carry over the difference.
-            declared = {name: settings[name] for name in inspect.signature(kind).parameters if name in settings}
+            names = inspect.signature(kind).parameters.keys() & settings.keys() - {
+                "layer_types"
+            }  # it follows the depth
+            declared = {name: settings[name] for name in names}
             before, after = kind(**declared), kind(**declared | overrides).to_dict()
             for name in overrides:
                 require(hasattr(before, name), f"--config_overrides: {name!r} is no setting of this model")
@@ -1457,15 +1464,14 @@ def _to_recall(flags: Json) -> Json:
 def _saved_flags(output_dir: str) -> tuple[int | None, Json]:
     """The format under which the run in `output_dir` began, and the flags that its newest checkpoint hands on."""
     folder = Path(output_dir, "checkpoints")
-    unmended = [_helpers_of(marker.with_suffix(""))[0] for marker in folder.glob("step_*.INCOMPLETE")]
+    unmended = [_helpers_of(marker.with_suffix(""))[0] for marker in folder.glob("step_*.INCOMPLETE")]  # torn saves
     for checkpoint in [*sorted(folder.glob("step_*[0-9]"), reverse=True), *unmended]:
         with suppress(Exception):  # a damaged one; `Checkpoints` says so
             state = _load_state(checkpoint)
-            if state["format"] > 1:
-                return state["begun_in"], _flags_of_run_json(output_dir) | state["settings"]
-            is_digest = re.compile("[0-9a-f]{16}").fullmatch  # format 1 kept those among the flags
-            settings = {name: value for name, value in state["fixed"].items() if not is_digest(str(value))}
-            return 1, _flags_of_run_json(output_dir) | settings
+            settings = state.get("settings")
+            if settings is None:  # format 1 has only what may not change, with digests in place of two flags
+                settings = {name: v for name, v in state["fixed"].items() if name not in ("train_data", "font_file")}
+            return state.get("begun_in", 1), _flags_of_run_json(output_dir) | settings
     return None, {}
 
 
@@ -1474,12 +1480,11 @@ def _load_state(checkpoint: Path) -> Any:
 
 
 def _flags_of_run_json(output_dir: str) -> Json:
-    """For checkpoints of formats 1 and 2, which hold only a few flags."""
+    """Those that were given. Checkpoints of formats 1 and 2 hold only a few flags."""
     with suppress(OSError, ValueError, KeyError):
         flags = json.loads(Path(output_dir, "run.json").read_bytes())["flags"]
-        return _to_recall(
-            {name: flags[name] for name in ("given", *flags["given"]) if (name, flags[name]) != ("max_steps", 0)}
-        )
+        names = [name for name in flags["given"] if name != "max_steps" or flags[name] > 0]  # 0 was only an export
+        return _to_recall({name: flags[name] for name in names}) | {"given": names}
     return {}
 
 
@@ -1512,9 +1517,9 @@ class Checkpoints:
     ) -> None:
         self.cfg, self.rank, self.folder = cfg, world.rank, Path(cfg.output_dir)
         names = ("model_name_or_path", "from_scratch", "config_overrides", "seed", "global_batch_size", *_names(fixed))
-        data = [name for name in ("train_data", "valid_data") if cfg._unsettled[name]]  # the built-in sample is none
-        settled = {name: getattr(cfg, name) for name in (*names, *recalled, *data, "given")}
-        self.settings = json.loads(json.dumps(_to_recall(cfg._unsettled | settled)))  # so that it loads without code
+        data = [name for name in ("train_data", "valid_data") if cfg._as_parsed[name]]  # the built-in sample is none
+        current = {name: getattr(cfg, name) for name in (*names, *recalled, *data, "given")}
+        self.settings = json.loads(json.dumps(_to_recall(cfg._as_parsed | current)))  # so that it loads without code
         self.fixed = {name: getattr(cfg, name) for name in names} | digests
         self.step: int = self.claim()
         self.progress: Json = self.read()["progress"] if self.step else {}

@@ -20,7 +20,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -58,7 +58,7 @@ class Config(common.Flags):
     gen_steps: Count = flag(0, "further passes over each batch that train the generator alone")
     gen_entropy: Amount = flag(0.1, "weight of the generator's bonus for entropy; less makes it bolder")
     cooldown: Amount = flag(1.0, "hold the peak rate, and fall only over this last share of the run; above 1, steps")
-    fast_loss: bool = field(default=True, init=False)  # whether HeadLoss stands in for `plain_loss`; a trial decides
+    fast_loss: bool = flag(True, "let HeadLoss stand in for plain_loss, if a trial shows that they agree")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,12 +82,10 @@ def logistic_noise(like: Tensor) -> Tensor:
 
 
 def within_budget(logits: Tensor, rate: float) -> Tensor:
-    """Shift each token's keep-logits so that it expects to lose the share `rate` of its features."""
-    return logits + _budget_shift(logits, rate)
+    """Shift each token's keep-logits so that it expects to lose the share `rate` of its features.
 
-
-def _budget_shift(logits: Tensor, rate: float) -> Tensor:
-    """A shift divides all odds of a drop by one number. Newton's method finds it, with no step past it."""
+    A shift divides all odds of a drop by one number. Newton's method finds it, with no step past it.
+    """
     odds = (-logits).exp()  # of a drop
     divisor = odds.mean(-1, keepdim=True) * ((1 - rate) / rate)  # right for equal logits, and else too large
     budget = rate * logits.shape[-1]
@@ -97,7 +95,7 @@ def _budget_shift(logits: Tensor, rate: float) -> Tensor:
         squares = drop.norm(dim=-1, keepdim=True).square()  # the sum of squares, in one pass over `drop`
         # `lost` is concave in 1 / divisor, with the slope divisor * (lost - squares). Follow its tangent to the budget.
         divisor = divisor * (lost - squares) / (budget - squares)
-    return divisor.log()
+    return logits + divisor.log()
 
 
 class AdversarialMask(torch.autograd.Function):
@@ -168,15 +166,13 @@ class AdversarialDropout(nn.Module):
         entropy_weight = token_weight * (self.generator.entropy_weight / self.generator.features)
         priors = self.priors.clone()  # `observe` may be called before the backward pass
 
-        def drop(x: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+        def drop(x: Tensor) -> tuple[Tensor, Tensor]:
             logits = self.generator(x.detach(), self.site, priors)
-            mask = AdversarialMask.apply(logits, logistic_noise(logits), self.rate, entropy_weight, shift)
+            mask = AdversarialMask.apply(logits, logistic_noise(logits), self.rate, entropy_weight)
             return x * mask.to(x.dtype) / (1 - self.rate), mask.detach()
 
-        # To keep only x in memory, the backward pass runs `drop` again, with the same noise and the same small shift.
-        with torch.no_grad():
-            shift = _budget_shift(self.generator(x.detach(), self.site, priors), self.rate)
-        output, mask = checkpoint(drop, x, shift, use_reentrant=False)
+        # To keep only x in memory, the backward pass runs `drop` again, with the same noise.
+        output, mask = checkpoint(drop, x, use_reentrant=False)
         self.dropped = 1 - mask.reshape(len(mask), -1).mean(dim=1)
         return output
 
@@ -206,7 +202,10 @@ def install_adversary(gpt2: Any, rate: float, entropy_weight: float = ENTROPY_WE
 
 
 def plain_loss(model: Any, windows: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-    """The summed cross-entropy of `windows` (B, T + 1), each with its weight (B,). To change the loss, edit this."""
+    """The summed cross-entropy of `windows` (B, T + 1), each with its weight (B,).
+
+    To change the loss, edit this. Start-up says whether it has noticed; an edit for rare cases needs --fast_loss false.
+    """
     with torch.autocast(windows.device.type, dtype, enabled=dtype != torch.float32):
         logits = model(windows[:, :-1].contiguous(), use_cache=False).logits.float()  # (B, T, V)
     targets = windows[:, 1:]  # this is the only shift
@@ -454,7 +453,7 @@ class _Place(NamedTuple):
 
     length: int
     offset: int  # bytes into a token file; for a text, ids into the cache
-    item_size: int = 0  # in a token file
+    item_size: int = 0  # bytes of an id in a token file; a text has none
 
 
 class Windows:
@@ -597,7 +596,7 @@ def _load_config(cfg: Config) -> Any:
         require(cfg.dropout_mode != "agd", f"--dropout_mode agd needs a GPT-2, not a {family}; use random or none")
         cfg.block_size = cfg.block_size or min(positions, 1024)
         if cfg.dropout and "dropout" not in cfg.given:
-            config.update(cfg.source_settings)
+            config.update(cfg.source_settings)  # its own rates again, in place of the flag's default
     cfg.block_size = cfg.block_size or positions
     require(cfg.block_size <= positions, f"--block_size must be at most the model's {positions}")
     return config
@@ -638,11 +637,12 @@ def build_optimizers(gpt2: Any, cfg: Config, world: World) -> list[torch.optim.O
     return common.adamw_and_muon(gpt2, cfg, world, gpt2.base_model.modules() if cfg.optimizer == "muon" else ())
 
 
-def _head_loss_suits(model: Any, end_of_text: int, length: int) -> bool:
+def _head_loss_suits(model: Any, tokenizer: Any, length: int) -> bool:
     """Whether the fast path gives the loss and gradients of `plain_loss`, on a few tokens and with no dropout."""
     head, precision = model.get_output_embeddings().weight, torch.get_float32_matmul_precision()
-    windows = torch.randint(model.config.vocab_size, (2, min(length, 8) + 1), device=head.device)
-    windows[0, 1] = end_of_text  # which an edit may treat in its own way
+    windows = torch.randint(len(head), (2, min(length, 64) + 1), device=head.device)
+    windows[0, 1], windows[1, 1] = _end_of_text(tokenizer) or 0, tokenizer.pad_token_id or 0  # an edit may mask these
+    windows %= len(head)
 
     def outcome(fast: bool) -> Tensor:
         loss = NextTokenLoss(model, torch.float32, fast)(windows, head.new_tensor([1.0, 0.5]))
@@ -664,8 +664,8 @@ def _head_loss_suits(model: Any, end_of_text: int, length: int) -> bool:
 
 def _speed_up(model: Any, tokenizer: Any, cfg: Config) -> None:
     """Choose the path of the loss, build no needless masks, and compile if that is asked for."""
-    cfg.fast_loss = _head_loss_suits(model, _end_of_text(tokenizer) or 0, cfg.block_size)
-    path = "HeadLoss, which equals plain_loss here" if cfg.fast_loss else "plain_loss, since HeadLoss differs from it"
+    cfg.fast_loss = cfg.fast_loss and _head_loss_suits(model, tokenizer, cfg.block_size)
+    path = "HeadLoss, which equalled plain_loss in a trial" if cfg.fast_loss else "plain_loss"
     say(f"{type(model).__name__} with {model.num_parameters():,} parameters; the loss is {path}")
     if model.config.model_type == "gpt2":  # windows are never padded, but other families may mask a sliding window
         common.skip_masks(model.config)
@@ -741,8 +741,10 @@ def evaluate(
         scores |= lambada_scores(gpt2, lambada, world) if lambada else {}
         torch.manual_seed(cfg.seed)
         start = torch.tensor([[_end_of_text(tokenizer) or 0]], device=world.device)
-        length = min(32, _positions(gpt2.config))
-        ids = gpt2.generate(start, attention_mask=torch.ones_like(start), do_sample=True, top_k=40, max_length=length)
+        count = min(31, cfg.block_size)
+        ids = gpt2.generate(
+            start, attention_mask=torch.ones_like(start), do_sample=True, top_k=40, max_new_tokens=count
+        )
     gpt2.train()
     return scores | {"sample": tokenizer.decode(ids[0, 1:])}
 

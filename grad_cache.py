@@ -299,11 +299,12 @@ def main() -> None:
 CPU_CHUNK_TOKENS = 2048  # larger chunks fall out of a CPU's caches and run slower
 
 
+@dataclass
 class _Answers(Sequence[int]):
     """`target`, then the rest of `places`. Thousands of rows with one query can share `places`, and need no copies."""
 
-    def __init__(self, target: int, places: set[int]) -> None:
-        self.target, self.places = target, places
+    target: int
+    places: set[int]
 
     def __len__(self) -> int:
         return len(self.places)
@@ -490,13 +491,17 @@ def _refuse_mistakes(path: Path, values: dict[str, set[str]]) -> None:
         require(not are_numbers, f"{path}: every positive is an id, not a text; put the texts there, {insist}")
 
 
+def _holds_ids(value: str) -> bool:
+    """Such as D12 or ['12', '15'], by its first words. Some data sets give their hard_negatives so."""
+    return all(map(_AN_ID.fullmatch, re.findall("[^][,' ]+", value)[:3]))
+
+
 def _file_texts(path: Path, cfg: Config, columns: _Columns) -> Iterator[_Texts]:
     """The `row_texts` of a file."""
     values = _column_values(path, cfg.encoding)
     if not cfg.is_resuming and all(entry.role == "negative" for entry in columns.named):
         _refuse_mistakes(path, values)
-    words = (word for value in values["hard_negatives"] for word in re.findall("[^][,' ]+", value)[:3])
-    columns.unused = "hard_negatives" if all(map(_AN_ID.fullmatch, words)) else ""  # some data sets keep ids there
+    columns.unused = "hard_negatives" if all(map(_holds_ids, values["hard_negatives"])) else ""
     if common.holds_rows(path, cfg.encoding):
         rows = columns.rows(path, cfg.encoding)
     elif columns.named:

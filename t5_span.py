@@ -87,6 +87,11 @@ class Config(common.Flags):
         super().__post_init__()
         _settle_flags(self)
 
+    @property
+    def reads_sentinels(self) -> bool:
+        """In supervised rows. Runs of the first two formats took them as text."""
+        return self.begun_in not in (1, 2)
+
 
 # ---------------------------------------------------------------- The method
 
@@ -441,7 +446,7 @@ def pack(
     """Yield an `_example` for each supervised row, and for each full window of the documents' tokens."""
     encode, eos, unk = plain_encoder(tokenizer), tokenizer.eos_token_id, tokenizer.unk_token_id
     S, T = cfg.source_max_token_len - 1, cfg.target_max_token_len - 1  # less the end-of-sequence token
-    encode_row = encode if cfg.begun_in in (1, 2) else supervised_encoder(tokenizer)  # a stored run stays as it was
+    encode_row = supervised_encoder(tokenizer) if cfg.reads_sentinels else encode
     stream: list[int] = []
     for group in common.text_batches(_short_records(records(files, cfg, counts, columns))):
         documents = iter(encode([text for text, answer, _ in group if not answer]))
@@ -490,7 +495,7 @@ class Corpus(common.Cache):
             T,
             markers,
             cfg.paragraphs,
-            cfg.begun_in in (1, 2),
+            cfg.reads_sentinels,
         )
         examples = pack(files, tokenizer, self.window, counts, cfg, columns)
         super().__init__(cfg, files, key, np.int32, examples, counts, columns)
@@ -879,7 +884,9 @@ def _open_run(cfg: Config, world: World, train: Any, valid: Corpus | None) -> tu
     require(not cfg.gpus or cfg.gpus == local_ranks, f"--gpus is {cfg.gpus}, but this node runs {local_ranks} ranks")
     fixed = ("optimizer", "training_objective", "source_max_token_len", "corruption_rate", "mean_span_length")
     judge = (cfg.monitor, cfg.mode, valid.digest if valid and cfg.monitor != "avg_train_loss" else None)
-    checkpoints = common.Checkpoints(cfg, world, fixed, judge, train_data=train and train.digest)
+    checkpoints = common.Checkpoints(
+        cfg, world, fixed, judge, ("lr", "weight_decay"), train_data=train and train.digest
+    )
     steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
     idle = {
         "max_epochs": cfg.max_steps is not None,

@@ -129,6 +129,24 @@ def test_what_cannot_train_is_refused_by_name(family, settings, flags, cause, as
     Job("gpt2", assets).start(tmp_path / "run", flags, "--model_name_or_path", source).refuses(cause)
 
 
+def test_a_depth_can_be_overridden_where_each_layer_has_a_type(assets, tmp_path):
+    config = common.load_config(common.Flags(str(build("qwen3", tmp_path, assets)), True, "num_hidden_layers=3"))
+    assert config.layer_types == ["full_attention"] * 3
+
+
+@pytest.mark.parametrize("masked", ["targets == 0", "torch.arange(targets.shape[1]) >= 32"])
+def test_the_trial_notices_masked_targets(masked, assets, monkeypatch):
+    def edited(model, windows, weights, dtype):
+        targets = windows[:, 1:]
+        losses = torch.nn.functional.cross_entropy(model(windows[:, :-1]).logits.mT, targets, reduction="none")
+        return (losses.masked_fill(eval(masked, {"torch": torch, "targets": targets}), 0) * weights[:, None]).sum()
+
+    model, tokenizer = (kind.from_pretrained(assets / "gpt2") for kind in (hf.AutoModelForCausalLM, hf.AutoTokenizer))
+    assert trainer._head_loss_suits(model, tokenizer, 1024)
+    monkeypatch.setattr(trainer, "plain_loss", edited)
+    assert not trainer._head_loss_suits(model, tokenizer, 1024)
+
+
 def test_a_run_that_holds_its_rate_is_extended_without_a_jump(assets, tmp_path):
     job, flags = Job("gpt2", assets, valid=False), "--lr 1e-2 --warmup 2 --min_lr 0 --cooldown"
     job.run(tmp_path / "whole", flags, "0.3", "--max_steps", "10")

@@ -154,6 +154,7 @@ def test_fields_name_columns_and_fill_templates(name, assets, tmp_path):
         (["query={title} {title.__class__}", "positive=body"], "title.__class__"),
         (["query=title", "positive={body} {tags}"], "'tags' that holds text"),
         (["query=title", "positive=body", "negative=hrad"], "negative=hrad: no row"),
+        (["query=title", "positive=body", "negative=body.hrad"], "negative=body.hrad: no row"),
         ([], "['title', 'body', 'tags']; name one of those with --fields"),
     ],
 )

@@ -71,8 +71,7 @@ def test_a_site_keeps_only_its_input_and_gives_the_gradient_of_one_that_keeps_al
     torch.manual_seed(0)
     site = trainer.AdversarialDropout(trainer.Generator(32, 1), 32, 0.3)
     torch.nn.init.normal_(site.generator.mlp[-1].weight)
-    x, solved = torch.randn(4, 50, 32, dtype=dtype, requires_grad=True), []
-    monkeypatch.setattr(trainer, "_budget_shift", lambda *a, f=trainer._budget_shift: solved.append(1) or f(*a))
+    x = torch.randn(4, 50, 32, dtype=dtype, requires_grad=True)
 
     def run():
         kept = []
@@ -85,7 +84,7 @@ def test_a_site_keeps_only_its_input_and_gives_the_gradient_of_one_that_keeps_al
         return sum(kept), output, torch.autograd.grad(output.square().sum(), [x, *site.parameters()])
 
     size, *lean = run()
-    assert size == x.numel() and len(solved) == 1
+    assert size == x.numel()
     monkeypatch.setattr(trainer, "checkpoint", lambda function, *inputs, **_: function(*inputs))
     size, *plain = run()
     assert size > 5 * x.numel()
