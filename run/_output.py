@@ -1,0 +1,38 @@
+"""The scripts' --output: a new file, which appears whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import common
+from common import require
+
+_OTHER_FORMATS = (".csv", ".parquet", ".arrow", ".xlsx")
+NOT_JSON_LINES = (*_OTHER_FORMATS, ".tsv")  # suffixes under which a reader would expect something else
+NOT_TREC = (*_OTHER_FORMATS, ".json", ".jsonl", ".ndjson")
+
+
+def require_new(path: Path, wrong_suffixes: Sequence[str], right_suffix: str) -> None:
+    """Refuse, before any work is done, a file that could not be written afterwards."""
+    require(common.suffix(path) == path.suffix.lower(), "--output cannot be compressed; pack the file afterwards")
+    problem = f"--output {path} would not be a {path.suffix} file"
+    require(path.suffix.lower() not in wrong_suffixes, f"{problem}; end its name in {right_suffix}")
+    require(not os.path.lexists(path), f"--output {path} exists; name a new file")
+    with common.or_fail(OSError, f"--output {path}", "name a new file in a folder that exists and can be written"):
+        tempfile.TemporaryFile(dir=path.parent).close()
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    """Write under a hidden name, and rename once all of it is on disk."""
+    scratch = path.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        with common.or_fail(OSError, f"could not write --output {path}", "free some space there and run again"):
+            # Half a surrogate pair has no UTF-8, and becomes the escape that JSON has for it.
+            with scratch.open("x", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(f"{line}\n" for line in lines)
+            common.sync(scratch)
+            require(not os.path.lexists(path), f"--output {path} has appeared meanwhile; name a new file")
+            scratch.rename(path)
+    finally:
+        scratch.unlink(missing_ok=True)
