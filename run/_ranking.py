@@ -102,10 +102,13 @@ def best(scores: Tensor, places: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if scores.shape[1] <= k:
         return _in_order(scores, places, k)
     top, columns = scores.topk(k + 1)
-    top_scores, top_places = _in_order(top, places.gather(1, columns), k)
-    tied = top[:, k - 1] == top[:, k]  # topk cuts through a tie as it likes, so such a row needs the slow way
-    top_scores[tied], top_places[tied] = _in_order(scores[tied], places[tied], k)
-    return top_scores, top_places
+    top_places = places.gather(1, columns)
+    # topk orders a tie, and cuts through one, as it likes. Only the rows where that happened are sorted.
+    is_tie = top[:, :-1] == top[:, 1:]  # (Q, K)
+    has_tie, cuts_tie = is_tie.any(dim=1), is_tie[:, -1]
+    top_places[has_tie, :k] = _in_order(top[has_tie], top_places[has_tie], k)[1]
+    top_places[cuts_tie, :k] = _in_order(scores[cuts_tie], places[cuts_tie], k)[1]
+    return top[:, :k], top_places[:, :k]
 
 
 def nearest(
@@ -142,8 +145,9 @@ def nearest(
                 new[barred_rows[here] - rows.start, barred_columns[here]] = -math.inf
             new_scores, new_places = best(new, span_places.expand_as(new), k)
             keep_best(rows, [scores[rows], new_scores], [places[rows], new_places])
-    for rows in tiles:
-        keep_best(rows, _of_all_ranks(scores[rows]), _of_all_ranks(places[rows]))
+    if dist.get_world_size() > 1:
+        for rows in tiles:
+            keep_best(rows, _of_all_ranks(scores[rows]), _of_all_ranks(places[rows]))
     return scores, places
 
 
