@@ -2,22 +2,20 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import common
 from common import require
 
-_OTHER_FORMATS = (".csv", ".parquet", ".arrow", ".xlsx")
-NOT_JSON_LINES = (*_OTHER_FORMATS, ".tsv")  # suffixes under which a reader would expect something else
-NOT_TREC = (*_OTHER_FORMATS, ".json", ".jsonl", ".ndjson")
+_NOT_JSON = (".csv", ".tsv", ".txt", ".parquet", ".arrow", ".xlsx")  # a trainer would read these as something else
 
 
-def require_new(path: Path, wrong_suffixes: Sequence[str], right_suffix: str) -> None:
+def require_new(path: Path, is_json: bool) -> None:
     """Refuse, before any work is done, a file that could not be written afterwards."""
     require(common.suffix(path) == path.suffix.lower(), "--output cannot be compressed; pack the file afterwards")
-    problem = f"--output {path} would not be a {path.suffix} file"
-    require(path.suffix.lower() not in wrong_suffixes, f"{problem}; end its name in {right_suffix}")
+    is_misnamed = is_json and path.suffix.lower() in _NOT_JSON
+    require(not is_misnamed, f"--output {path} would hold JSON Lines; end its name in .jsonl")
     require(not os.path.lexists(path), f"--output {path} exists; name a new file")
     with common.or_fail(OSError, f"--output {path}", "name a new file in a folder that exists and can be written"):
         tempfile.TemporaryFile(dir=path.parent).close()

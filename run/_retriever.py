@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import torch
-from _output import NOT_JSON_LINES, NOT_TREC, require_new
+from _output import require_new
 from _ranking import Encoder
 from _tasks import Task, read_beir, read_pairs, survey
 
@@ -48,8 +48,7 @@ def read_flags(description: str | None, **defaults: object) -> tuple[argparse.Na
     elif options.output:
         require(options.beir, "--output: a TREC run needs the ids of --beir")
     if options.output and int(os.environ.get("RANK", 0)) == 0:  # which is the one to write it
-        wrong_suffixes, right_suffix = (NOT_JSON_LINES, ".jsonl") if options.mine else (NOT_TREC, ".trec")
-        require_new(options.output, wrong_suffixes, right_suffix)
+        require_new(options.output, is_json=bool(options.mine))
     return options, cfg
 
 

@@ -44,6 +44,7 @@ class Writer:
         require(self.is_t5 or self._is_causal(), f"--model_name_or_path is a {config.model_type} that is not causal")
 
         self.end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        self.unknown = None if tokenizer.unk_token_id == self.end else tokenizer.unk_token_id  # GPT-2 spells anything
         added = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.specials = added | set(tokenizer.all_special_ids)
         # A chat model has more than one end. A config may also name an id that is plain text to this tokenizer.
@@ -55,7 +56,7 @@ class Writer:
             for name, number in sorted(tokenizer.get_vocab().items()):  # mT5's come later, and begin with ▁
                 if _SENTINEL.fullmatch(name.removeprefix("▁")):
                     self.sentinels[name.removeprefix("▁")] = number
-        self.start = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else []
+        self.start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self.sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
 
     @torch.no_grad()

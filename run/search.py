@@ -113,6 +113,7 @@ def main() -> None:
     if encoder.world.rank == 0:
         if options.output:
             write_lines(options.output, _trec_lines(rankings))
+            common.say("--output is a TREC run: query, Q0, document, rank, score and name, between tabs")
         common.say(json.dumps(_mean_measures(rankings, task)))
 
 

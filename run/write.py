@@ -21,7 +21,7 @@ from transformers import logging
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 sys.path.insert(0, str(Path(__file__).resolve().parent))
-from _output import NOT_JSON_LINES, require_new, write_lines
+from _output import require_new, write_lines
 from _questions import Questions, squad_scores
 from _writer import Writer, is_t5, require_writes
 
@@ -63,7 +63,7 @@ def _parse_flags() -> argparse.Namespace:
         require(not options.prompt, "give either --prompt or --input")
         require(options.output, "--input needs --output, a new file for the predictions")
         require(os.environ.get("WORLD_SIZE", "1") == "1", "one process predicts for a file; start it without torchrun")
-        require_new(options.output, NOT_JSON_LINES, ".jsonl")
+        require_new(options.output, is_json=True)
     else:
         require(not options.output and not options.fields, "--output and --fields need --input")
     return options
@@ -109,7 +109,7 @@ def _read_questions(options: argparse.Namespace, run: dict[str, Any], config: An
 
 def _predict(writer: Writer, questions: Questions, total: int, options: argparse.Namespace) -> dict[str, float]:
     """Write --output. Gives the counts, and the mean scores of the rows that have a target."""
-    counts = Counter(rows=total, cut_sources=0, cut_predictions=0, scored_rows=0)
+    counts = Counter(rows=total, cut_sources=0, unspellable_sources=0, cut_predictions=0, scored_rows=0)
     sums = Counter[str]()
     longest, batch_size = min(options.source_max_token_len, writer.window), options.batch_size
     left_out = writer.specials - set(writer.sentinels.values())  # a sentinel says which gap a span fills
@@ -121,6 +121,7 @@ def _predict(writer: Writer, questions: Questions, total: int, options: argparse
         most = 100 * longest  # characters; a tokenizer would work through all of a text
         ids = writer.encode(source[:most] if writer.is_t5 else source[-most:])
         counts["cut_sources"] += len(ids) > longest or len(source) > most
+        counts["unspellable_sources"] += writer.unknown in ids
         return [*ids[:-1][: longest - 1], writer.end] if writer.is_t5 else ids[-longest:]
 
     def lines(bar: Any) -> Iterator[str]:
@@ -143,6 +144,8 @@ def _continue(writer: Writer, prompt: str) -> str:
     ids = writer.encode(prompt)
     if len(ids) > writer.window:
         common.say(f"notice: --prompt has {len(ids):,} tokens, of which the model sees the last {writer.window:,}")
+    if writer.unknown in ids:
+        common.say(f"notice: the vocabulary cannot spell all of --prompt, and has {writer.tokenizer.unk_token} for it")
     (written,) = writer.write([ids])
     shown = written if writer.is_t5 else ids[len(writer.start) :] + written
     return writer.decode(shown, left_out=writer.ends)

@@ -3,9 +3,11 @@
 import errno
 import itertools
 import json
+import os
 import random
 import shutil
 import sys
+import tracemalloc
 from collections import Counter
 
 import _output
@@ -142,6 +144,28 @@ def test_of_equal_scores_the_earlier_place_wins():
         for row, found in enumerate(search.best(scores, places, k)[1].tolist()):
             pairs = sorted(zip((-scores[row]).tolist(), places[row].tolist(), strict=True))
             assert found == [place for _, place in pairs[:k]]
+
+
+def test_rows_without_ties_are_not_sorted(monkeypatch):
+    sizes, in_order = [], _ranking._in_order
+    monkeypatch.setattr(_ranking, "_in_order", lambda *given: sizes.append(given[0].numel()) or in_order(*given))
+    scores = torch.randperm(4000).view(4, 1000).float()
+    assert search.best(scores, torch.arange(1000).expand(4, -1), 9)[1].equal(scores.argsort(descending=True)[:, :9])
+    assert sum(sizes) == 0
+
+
+def test_a_query_costs_few_python_objects(run, monkeypatch, tmp_path):
+    """Its hits are in tensors, at 12 bytes each, which this does not see."""
+    monkeypatch.setattr(_ranking.Encoder, "embed", lambda _, texts, kind: torch.randn(len(texts), 8))
+    peaks = []
+    for count in (20, 220):
+        rows = [{"query": f"cat {n}", "positive": f"dog {n}", "negative": f"fish {n}"} for n in range(count)]
+        path = tiny.write_rows(tmp_path / "a.jsonl", [*rows, {"query": "a", "pos": "b", "neg": tiny.sentences(99, 0)}])
+        tracemalloc.start()
+        run("--train_data", path)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert (peaks[1] - peaks[0]) / 200 < 3000
 
 
 def test_a_query_does_not_find_its_own_id_unless_that_is_relevant(run, tmp_path):
@@ -288,7 +312,7 @@ def test_an_id_with_two_texts_is_refused(beir, run, refusal, tmp_path):
         ("--lr 1", "lr"),
         ("--mine 2", "--output"),
         ("--mine 2 --output m.csv", ".jsonl"),
-        ("--output run.json", ".trec"),
+        ("--mine 2 --output m.txt", ".jsonl"),
         ("--output run.gz", "compressed"),
         ("--output taken", "new file"),
         ("--output taken/run", "folder"),
@@ -299,6 +323,13 @@ def test_bad_flags_are_refused_before_the_model_loads(flags, word, beir, run, re
     monkeypatch.delattr(grad_cache, "build_model")
     (tmp_path / "taken").touch()
     assert word in refusal(run, "--beir", beir[0], *flags.split())
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
+def test_a_read_only_folder_is_refused_at_once(beir, run, refusal, monkeypatch, tmp_path):
+    monkeypatch.delattr(grad_cache, "build_model")
+    (tmp_path / "locked").mkdir(0o555)
+    assert "Permission denied" in refusal(run, "--beir", beir[0], "--output", tmp_path / "locked/run")
 
 
 def test_a_write_that_fails_leaves_nothing(refusal, tmp_path):

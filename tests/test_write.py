@@ -216,6 +216,22 @@ def test_squads_rows_are_scored_with_the_fields_of_the_run(models, predict, tmp_
     assert 1 / 3 < result["f1"] == pytest.approx((1 + squad_scores(texts[1], answers[1]["text"])["f1"]) / 3)
 
 
+def test_what_the_vocabulary_cannot_spell_is_counted(models, run, predict, tmp_path):
+    path = tiny.write_rows(tmp_path / "a.jsonl", [{"source": "the cat"}, {"source": "the Ж"}])
+    assert predict(models / "t5", path)[1]["unspellable_sources"] == 1
+    assert "cannot spell" in run(models / "t5", "--prompt", "Ж", "--max_new_tokens", 1)
+    assert "cannot spell" not in run(models / "gpt2", "--max_new_tokens", 1)
+
+
+def test_rows_are_predicted_as_they_are_read(models, predict, monkeypatch, tmp_path):
+    events, assign, write_batch = [], common.Columns.assign, Writer.write
+    monkeypatch.setattr(common.Columns, "assign", lambda *given: events.append("r") or assign(*given))
+    monkeypatch.setattr(Writer, "write", lambda *given: events.append("W") or write_batch(*given))
+    monkeypatch.setattr(write, "_BATCHES_AT_ONCE", 2)
+    predict(models / "gpt2", tiny.write_rows(tmp_path / "a.jsonl", [{"source": "a"}] * 11), "--batch_size", 2)
+    assert "".join(events).endswith("rrrrWW" * 2 + "rrrWW")
+
+
 def test_tables_and_lines_of_text_are_read(models, predict, tmp_path):
     sources = ["问题：a cat", 'the "dog",\nsees']
     expected = predict(models / "mt5", tiny.write_rows(tmp_path / "a.jsonl", [{"source": s} for s in sources]))[0]
