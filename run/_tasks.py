@@ -1,5 +1,6 @@
 """What search and mining read: a corpus, queries and judgments, from a BEIR folder or from files of pairs."""
 
+import heapq
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -14,6 +15,7 @@ from common import require
 # What a header may call the query, the document and the grade, once case and punctuation are gone.
 _COLUMNS = ("q[a-z]*|topic(id)?", "(corpus|doc|document|passage|d|p)(id|no)?", "score|rel|relevance|grade|label")
 _NO_GRADES = ("nan", "inf", "infinity", "na", "null", "none", "true", "false")  # and no names of columns either
+_WHOLE = re.compile(r"-?\d{1,9}(\.0*)?([eE]\+?0+)?")  # also as pandas and numpy write one
 _TREC_ROUND = re.compile(r"Q?\d(\.\d)?")  # the second of TREC's four columns, which is nearly always 0
 
 
@@ -71,7 +73,7 @@ def _judgments(path: Path, encoding: str) -> Iterator[tuple[str, str, str, int]]
         require(fits, f"{where}: each line needs query-id, corpus-id and score between tabs, or TREC's four columns")
         query, document, grade = (cells[place] for place in named or ([0, 2, 3] if is_trec else [0, 1, 2]))
         cure = "give a whole number, or in a header the names query-id, corpus-id and score"
-        require(re.fullmatch(r"-?\d{1,9}(\.0*)?", grade), f"{where}: the score is {grade[:40]!r}; {cure}")
+        require(_WHOLE.fullmatch(grade), f"{where}: the score is {grade[:40]!r}; {cure}")
         yield where, query, document, int(float(grade))
 
 
@@ -84,7 +86,8 @@ def read_beir(folder: Path, split: str, encoding: str) -> Task:
         require(is_consistent, f"{where}: this pair has another score above; keep one")
     texts = by_id(beir_texts(queries, encoding), grades, "query")
     lacking = [name for name in grades if name not in texts]
-    require(grades and not lacking, f"{judgments}: judges no query, or ones that {queries} lacks: {lacking[:3]}")
+    require(grades, f"{judgments}: holds no judgments; add some, or choose another --split")
+    require(not lacking, f"{judgments}: judges queries that {queries} lacks, such as {lacking[:3]}; check the ids")
     return Task(lambda: beir_texts(corpus, encoding), texts, grades)
 
 
@@ -107,7 +110,8 @@ def survey(task: Task) -> tuple[int, dict[str, str]]:
     """Say what was read. Gives the corpus's size, and the texts of the relevant documents by id."""
     wanted = {name for grades in task.grades.values() for name, grade in grades.items() if grade > 0}
     relevant = by_id(task.corpus(), wanted, "document")  # this pass also refuses a bad line before any work is done
-    require(relevant, "no relevant document is in the corpus; check the ids of the judgments")
+    problem = f"no relevant document is in the corpus, which lacks {heapq.nsmallest(3, wanted)}"
+    require(relevant, f"{problem}; check the ids and scores of the judgments")
     size, namesakes = 0, set()
     for name, _ in task.corpus():
         size += 1

@@ -1,6 +1,7 @@
 """The wheel, built and installed without the network, and its commands away from the checkout."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -53,8 +54,20 @@ def test_the_commands_mine_train_and_score(site, assets, tmp_path):
     assert json.loads(command(site, tmp_path, "trainers-search", *flags))["ndcg@10"] > 0
 
 
-def test_the_commands_prepare_a_vocabulary_and_write(site, assets, tmp_path):
+def test_a_command_prepares_a_vocabulary(site, assets, tmp_path):
     command(site, tmp_path, "trainers-vocabulary", assets / "text_train.txt", "--output_dir", "book")
     assert (tmp_path / "book/config.json").exists()
+
+
+def test_a_command_writes(site, assets, tmp_path):
     flags = ["--model_name_or_path", assets / "gpt2", "--prompt", "the cat", "--max_new_tokens", 2]
     assert command(site, tmp_path, "trainers-write", *flags).startswith("the cat")
+
+
+def test_the_manual_renames_common_for_a_project_that_has_its_own(assets, tmp_path):
+    recipe = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/writing.md").read_text("utf-8"), re.DOTALL)[-1]
+    (tmp_path / "common.py").write_text("raise SystemExit('the wrong common.py')")
+    finish(shell(["bash", "-ec", recipe], {"checkout": ROOT}, cwd=tmp_path))
+    argv = tiny.Job("grad_cache", assets, valid=False).argv(tmp_path / "run", "--max_steps 1")
+    Ranks("grad_cache.py", argv, prelude="import sys; sys.modules['common'] = None", root=tmp_path).succeeds()
+    assert len(metrics(tmp_path / "run")) == 1

@@ -270,7 +270,7 @@ def judged(folder, text):
     "text",
     [
         "q0\t1001\t2\n2\t7\t0\n",
-        "q0\t0\t1001\t2\n2\t0\t7\t0\n",
+        "q0\t0\t1001\t2.000e+00\n2\t0\t7\t0\n",
         "q0 Q0 1001 2\n2  Q0 7 0.0\n",
         "corpus-id\tscore\tquery-id\n1001\t2\tq0\n7\t0\t2\n",
         "Doc_ID\tQID\tnote\tRelevance\n1001\tq0\tx\t2\n7\t2\ty\t0\n",
