@@ -107,6 +107,16 @@ def _read_questions(options: argparse.Namespace, run: dict[str, Any], config: An
     return questions, has_target.total()
 
 
+def _load_writer(options: argparse.Namespace, run: dict[str, Any], cfg: common.Flags, config: Any) -> Writer:
+    """A model that began at random knows only its run's windows: no position past them, and no token to open a text."""
+    from_scratch = run.get("from_scratch")
+    window = options.block_size or (run.get("block_size") if from_scratch else None)
+    writer = Writer(cfg, config, window, options.max_new_tokens, options.temperature)
+    if from_scratch:
+        writer.start = []
+    return writer
+
+
 def _predict(writer: Writer, questions: Questions, total: int, options: argparse.Namespace) -> dict[str, float]:
     """Write --output. Gives the counts, and the mean scores of the rows that have a target."""
     counts = Counter(rows=total, cut_sources=0, unspellable_sources=0, cut_predictions=0, scored_rows=0)
@@ -159,14 +169,11 @@ def main() -> None:
     cfg = common.Flags(model, seed=options.seed, encoding=options.encoding, precision=options.precision)
     config, run = common.load_config(cfg), _flags_of_run(model)
     require_writes(config)
-    # A model that began at random has learnt no position past its run's --block_size.
-    window = options.block_size or (run.get("block_size") if run.get("from_scratch") else None)
-    settings = (cfg, config, window, options.max_new_tokens, options.temperature)
     if options.input:
         questions, total = _read_questions(options, run, config)
-        common.say(json.dumps(_predict(Writer(*settings), questions, total, options)))
+        common.say(json.dumps(_predict(_load_writer(options, run, cfg, config), questions, total, options)))
     else:
-        common.say(_continue(Writer(*settings), options.prompt))
+        common.say(_continue(_load_writer(options, run, cfg, config), options.prompt))
 
 
 if __name__ == "__main__":

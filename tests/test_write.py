@@ -127,7 +127,7 @@ def test_a_sample_is_the_one_that_generate_draws_from_that_seed(models, capsys):
     assert Ranks("run/write.py", flags).succeeds().out == printed(tokenizer.decode(ids[0]), capsys)
 
 
-def test_a_text_begins_as_the_tokenizer_begins_it(models, run, capsys, tmp_path):
+def test_a_text_begins_as_the_model_learnt_to_begin_it(models, run, capsys, tmp_path):
     folder = shutil.copytree(models / "llama", tmp_path / "llama")
     model, tokenizer = load(folder)
     tokenizer.add_bos_token = True
@@ -136,6 +136,9 @@ def test_a_text_begins_as_the_tokenizer_begins_it(models, run, capsys, tmp_path)
     assert ids[0] == tokenizer.bos_token_id
     out = run(folder, "--prompt", "the cat", "--max_new_tokens", 9)
     assert out == printed(tokenizer.decode(ids[1:] + greedy(model, ids, 9)), capsys)
+    (tmp_path / "run.json").write_text(json.dumps({"flags": {"from_scratch": True}}))
+    plain = run(folder, "--prompt", "the cat", "--max_new_tokens", 9)
+    assert out != plain == printed(tokenizer.decode(ids[1:] + greedy(model, ids[1:], 9)), capsys)
 
 
 @pytest.mark.parametrize("name", ["t5", "mt5"])
@@ -177,7 +180,10 @@ def test_a_causal_model_predicts_in_batches_what_each_row_gets_alone(name, model
     expected = [greedy(model, ids, 6, ends=(0, tokenizer.eos_token_id)) for ids in prompts]
     monkeypatch.setattr(write, "_BATCHES_AT_ONCE", 2)
     path = tiny.write_rows(tmp_path / "a.jsonl", [{"source": source} for source in sources])
+    sizes, write_batch = [], Writer.write
+    monkeypatch.setattr(Writer, "write", lambda self, rows: sizes.append(len(rows)) or write_batch(self, rows))
     found, result = predict(folder, path, "--batch_size", 4)
+    assert max(sizes) == (1 if name == "trocr" else 4)
     assert [row["prediction"] for row in found] == [tokenizer.decode(ids) for ids in expected]
     assert result["cut_sources"] == 1 and result["cut_predictions"] == sum(len(ids) == 6 for ids in expected) < 13
 
