@@ -28,11 +28,11 @@ import unicodedata
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, redirect_stderr, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, DynamicCache
 
 import common
-from common import Amount, Count, Share, Size, World, flag, require
+from common import Amount, Count, Json, Share, Size, World, flag, require, say
 
 
 @dataclass
@@ -55,22 +55,22 @@ class Config(common.Flags):
     train_data: list[str] = flag([], "files or folders; with none, a built-in sample", "--dataset_paths")
     stage: Literal[0, 1, 2] = flag(2, "0 trains the coder, 1 the input layer and the head, 2 everything")
     head: Literal["plain", "mixture", "columns"] = flag("plain", "columns writes in any font; mixture needs --binary")
-    templates: Size = flag(256, "patch templates of the mixture head")
+    templates: Annotated[int, 1, 65_537] = flag(256, "patch templates of the mixture head")
     coder_path: str = flag("", "a stage 0 folder; the GPT-2 then predicts its latents")
-    latent_dim: Size = flag(24, "size of the latent that stage 0 learns")
+    latent_dim: Annotated[int, 2, 65_537] = flag(24, "size of the latent that stage 0 learns")
     half_coder: bool = flag(False, "run the frozen coder in half precision")
 
     render_path: str = flag("", "folder in which --font_file is looked up first")
     font_file: str = flag("", "a font's path or installed file name; by default Pillow's own")
-    font_size: float = flag(8.0, "in points")
+    font_size: Annotated[float, 1, math.inf] = flag(8.0, "in points")
     dpi: Size = flag(180, "pixels in 72 points")
-    pixels_per_patch: Size = flag(24, "height of the strip")
-    patch_width: Size | None = flag(None, "by default patches are square")
-    max_seq_length: Size = flag(529, "patches in a strip")
+    pixels_per_patch: Annotated[int, 2, 513] = flag(24, "height of the strip")
+    patch_width: Annotated[int, 1, 4097] | None = flag(None, "by default patches are square")
+    max_seq_length: Annotated[int, 2, 65_537] = flag(529, "patches in a strip")
     binary: bool = flag(False, "pixels are 0 or 1, and the loss is cross-entropy")
     monospace: bool = flag(False, "one character a patch")
     max_missing_share: Amount = flag(0.01, "refuse a corpus in which the font lacks more than this share")
-    mp_workers: Count = flag(0, "threads that render ahead of the step")
+    mp_workers: Annotated[int, 0, 1025] = flag(0, "threads that render ahead of the step")
 
     max_steps: int = flag(1000, "length of the run; 0 only evaluates and exports", "--total_steps")
     global_batch_size: Size = flag(16, "strips in a step, over all ranks", "--batch_size")
@@ -381,7 +381,7 @@ def batch_backward(wrapped: Any, batches: list[Batch], count: int, cfg: Config, 
 
 def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
-    cfg = common.parse_flags(Config, __doc__, groups=_HELP_GROUPS)
+    cfg = common.parse_flags(Config, __doc__)
     saved = adopt_earlier_stage(cfg)  # the weights, font and geometry that this stage builds on, if any
     renderer = build_renderer(cfg, saved)
     if cfg.prompt is not None:
@@ -398,7 +398,7 @@ def main() -> None:
     wrapped = common.replicate(model, world)
     parameters = [p for p in model.parameters() if p.requires_grad]
     # The loss is a mean over hundreds of pixels, so gradients are small, and the usual epsilon would damp many.
-    optimizers = common.adamw_and_muon(model, cfg, world, model if cfg.optim == "muon" else None, eps=1e-12)
+    optimizers = common.adamw_and_muon(model, cfg, world, model.modules() if cfg.optim == "muon" else (), eps=1e-12)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
     checkpoints.attach(model, optimizers, scaler)  # on a resume, this loads them
 
@@ -684,8 +684,8 @@ class Strips(common.Cache):
 
     def __init__(self, paths: list[str], flag_name: str, renderer: Renderer, cfg: Config) -> None:
         self.renderer, self.length = renderer, cfg.max_seq_length
-        files = common.data_files(paths, flag_name, valid_data=cfg.valid_data)
         counts, columns = Counter[str](), common.Columns(cfg.fields)
+        files = common.text_files(cfg, paths, flag_name, columns)
         settings = [getattr(cfg, name) for name in DRAWING]
         pillow = Image.__version__, features.check("raqm")
         drawing = renderer.font_bytes, renderer.pinned, renderer.whole_glyphs, settings
@@ -707,7 +707,7 @@ class Strips(common.Cache):
             problem = f"{flag_name}: the font lacks {len(missing):,} characters, {share:.2%} of the text ({named})"
             cure = "give a --font_file that has them" + (", to a new model" if renderer.pinned else "")
             require(share <= cfg.max_missing_share, f"{problem}; {cure}")
-            common.say(f"notice: {problem}")
+            say(f"notice: {problem}")
         shaped = sum(count for c, count in characters.items() if NEEDS_SHAPING.match(c)) / self.characters
         can_shape = cfg.monospace or features.check("raqm") or shaped <= cfg.max_missing_share
         require(can_shape, f"{flag_name}: this script needs shaping, and Pillow has no Raqm; install libfribidi")
@@ -753,34 +753,23 @@ def ahead(function: Callable[[int], Any], steps: range, workers: int) -> Iterato
 
 
 def _load_splits(cfg: Config, renderer: Renderer) -> tuple[Any, Strips | None]:
-    """The training strips are None if the run only exports, and can no longer read them."""
+    """An export needs training strips only for its baselines or, in format 1, its alphabet, and can do without."""
+
+    def load(paths: list[str], flag_name: str) -> Strips:
+        strips = Strips(paths, flag_name, renderer, cfg)
+        strips.report(flag_name, strips.summary, repr(_Record.from_array(strips[0]).text[:200]))
+        return strips
+
     common.use_sample(cfg, "prose", common.sample_prose())
-    train = None
-    if cfg.only_exports:
-        with redirect_stderr(io.StringIO()), suppress(SystemExit):  # this is no refusal, so its line is not shown
-            train = _load_training_split(cfg, renderer)
-    else:
-        train = _load_training_split(cfg, renderer)
+    is_of_use = (cfg.valid_data or cfg.is_format_1) and all(map(os.path.exists, cfg.train_data))
+    train = load(cfg.train_data, "--train_data") if is_of_use or not cfg.only_exports else None
     if not cfg.valid_data:
         return train, None
-    valid = Strips(cfg.valid_data, "--valid_data", renderer, cfg)
-    valid.report("--valid_data", valid.summary)
+    valid = load(cfg.valid_data, "--valid_data")
     valid.keep(cfg.max_valid_samples)
     if train is None:
-        common.say("notice: --train_data cannot be read, so the baselines and real words are those of --valid_data")
+        say("notice: --train_data is gone, so the baselines and real words are those of --valid_data")
     return train, valid
-
-
-def _load_training_split(cfg: Config, renderer: Renderer) -> Strips:
-    train = Strips(cfg.train_data, "--train_data", renderer, cfg)
-    train.report("--train_data", train.summary, repr(_Record.from_array(train[0]).text[:200]))
-    by_glyph: dict[bytes, list[str]] = {}
-    for c in train.alphabet:
-        if train.counts[c] >= train.characters / 10_000:
-            by_glyph.setdefault(renderer.glyph(c), []).append(repr(c))
-    if alike := [" = ".join(group) for group in by_glyph.values() if len(group) > 1]:
-        common.say(f"notice: in this font and at this size, these characters draw alike: {', '.join(alike[:30])}")
-    return train
 
 
 # ---------------------------------------------------------------- Models, new and saved
@@ -792,7 +781,7 @@ class Saved(NamedTuple):
     stage: int | None = None
     strip: int = 0  # its --max_seq_length
     alphabet: str = ""
-    flags: dict[str, Any] = {}
+    flags: Json = {}
     weights: dict[str, Tensor] = {}  # all but the backbone's
     glyphs: dict[str, Tensor] = {}
     font: bytes = b""
@@ -801,10 +790,6 @@ class Saved(NamedTuple):
     @property
     def has_coder(self) -> bool:
         return any(name.startswith("coder.") for name in self.weights)
-
-    @property
-    def _has_head(self) -> bool:
-        return any(name.startswith("head.") for name in self.weights)
 
 
 @common.on_rank_zero
@@ -837,10 +822,8 @@ def read_saved(folder: str) -> Saved:
         return Saved(**about, **tensors, font=Path(folder, "font.ttf").read_bytes())
 
 
-def adopt_earlier_stage(cfg: Config) -> Saved:
-    """The saved model or coder that this run builds on. Its flags go into `cfg`, which may not contradict them."""
-    if cfg.trains_coder:
-        return Saved()
+def _earlier_stage(cfg: Config) -> Saved:
+    """The saved model in --backbone_path, or else the coder in --coder_path."""
     saved = Saved() if cfg.from_scratch else read_saved(cfg.model_name_or_path)
     require(saved.stage != 0, f"--backbone_path {cfg.model_name_or_path} is a coder; give it as --coder_path")
     if cfg.coder_path:
@@ -849,17 +832,22 @@ def adopt_earlier_stage(cfg: Config) -> Saved:
         saved = saved if saved.stage else coder
         same = all(weight.equal(saved.weights.get(name, weight[:0])) for name, weight in coder.weights.items())
         require(same, "--coder_path is not the coder that --backbone_path was trained with; leave the flag out")
-    head_is_chosen = "head" in cfg.given or cfg.begun_in  # on a resume it comes from the checkpoint
-    if saved.stage and head_is_chosen and cfg.head != saved.flags["head"] and cfg.prompt is None:
-        if not cfg.begun_in:
-            common.say(f"notice: the saved head is {saved.flags['head']}, so the backbone is kept and the head is new")
+    return saved
+
+
+def adopt_earlier_stage(cfg: Config) -> Saved:
+    """What this run builds on. Its flags become those of `cfg`, where only the head and the strip may differ."""
+    saved = Saved() if cfg.trains_coder else _earlier_stage(cfg)
+    chosen = ("head", "max_seq_length") if cfg.is_resuming else cfg.given  # a checkpoint holds both
+    if saved.stage and "head" in chosen and cfg.head != saved.flags["head"] and cfg.prompt is None:
+        say(f"notice: the saved head is {saved.flags['head']}, so this run keeps the backbone and has its own")
         saved = _without_head(saved, cfg.head)
+    if saved.stage and "max_seq_length" not in chosen:
+        cfg.max_seq_length = saved.strip
     for name, value in saved.flags.items():
         given = getattr(cfg, name)
         require(name not in cfg.given or given == value, f"--{name} is {given}, but the saved model has {value}")
         setattr(cfg, name, value)
-    if saved.stage and "max_seq_length" not in cfg.given and not cfg.begun_in:
-        cfg.max_seq_length = saved.strip
     return saved
 
 
@@ -892,7 +880,7 @@ def build_renderer(cfg: Config, saved: Saved) -> Renderer:
     size = cfg.font_size * cfg.dpi / 72
     fits = 4 <= size <= 1.25 * cfg.pixels_per_patch
     require(fits, f"--font_size and --dpi give {size:.3g} pixels; that must be from 4 to about --pixels_per_patch")
-    whole_glyphs = saved.whole_glyphs if saved.font else cfg.begun_in != 1  # what began with cut glyphs keeps them
+    whole_glyphs = saved.whole_glyphs if saved.font else not cfg.is_format_1  # which cut tall glyphs
     renderer = Renderer(font, size, cfg.pixels_per_patch, cfg.patch_width, cfg.binary, cfg.monospace, whole_glyphs)
     renderer.pinned = {c: renderer._to_bytes(glyph.numpy()) for c, glyph in saved.glyphs.items()}
     return renderer
@@ -927,7 +915,7 @@ def build_model(cfg: Config, config: Any, size: int, saved: Saved, sample: Tenso
     head = MixtureHead(width, size, cfg.templates) if cfg.head == "mixture" else PlainHead(width, size, bits)
     model = LatentGPT2(backbone, head, coder, size, cfg.binary)
     model.load_state_dict(saved.weights, strict=False)
-    if not saved._has_head and sample is not None:
+    if "head" not in saved.flags and sample is not None:
         with torch.no_grad():
             head.start_from(model.encode(sample))
             if cfg.from_scratch:  # a pretrained GPT-2's activations are large, and it learns faster from loud patches
@@ -939,7 +927,7 @@ def _start_from_alphabet(head: MixtureHead, train: Strips) -> None:
     """A template for each monospaced character, where there are enough. A sample would miss the rare ones."""
     glyphs = list(dict.fromkeys(train.renderer.patches(c).tobytes() for c in train._frequencies))
     if len(head.templates) <= len(glyphs):
-        common.say(f"notice: too few templates for the alphabet; it takes --templates {len(glyphs) + 1}")
+        say(f"notice: too few templates for the alphabet; it takes --templates {len(glyphs) + 1}")
         return
     patches = torch.frombuffer(bytearray().join(glyphs), dtype=torch.uint8).view(len(glyphs), -1) / 255
     # The other templates are the mean glyph, which bounds the cost of a character that training never saw.
@@ -954,7 +942,7 @@ def _model_for_training(cfg: Config, config: Any, world: World, renderer: Render
         common.pick_attention(cfg, config, world, cfg.max_seq_length)
         common.skip_masks(config)  # padding stands only at a strip's end, where no real patch attends to it
     model = build_model(cfg, config, renderer.patch_pixels, saved, train.sample() if train else None)
-    if config and train and cfg.head == "mixture" and cfg.monospace and not saved._has_head:
+    if config and train and cfg.head == "mixture" and cfg.monospace and "head" not in saved.flags:
         _start_from_alphabet(model.head, train)
     model.to(world.device)
     if config:
@@ -1015,9 +1003,7 @@ def validation_scores(model: Any, valid: Strips, sample: Tensor, cfg: Config, wo
     return scores
 
 
-def reconstructions(
-    coder: Coder, patches: Tensor, reader: Reader | None, cfg: Config
-) -> tuple[dict[str, Any], Sections]:
+def reconstructions(coder: Coder, patches: Tensor, reader: Reader | None, cfg: Config) -> tuple[Json, Sections]:
     rebuilt, scores = coder.decode(coder.encoder(patches)).clamp(0, 1), {}
     if reader:
         pairs = zip(reader.read(patches.cpu().numpy()), reader.read(rebuilt.cpu().numpy()), strict=True)
@@ -1027,7 +1013,7 @@ def reconstructions(
 
 def continuations(
     model: LatentGPT2, strips: Tensor, reader: Reader | None, words: set[str], cfg: Config
-) -> tuple[dict[str, Any], Sections]:
+) -> tuple[Json, Sections]:
     shown, cut = strips[0, : cfg.new_patches], min(32, cfg.max_seq_length // 2)
     predicted = torch.cat([shown[:1], model.predict(shown[None])[0, :-1]])
     prompts = strips[: None if reader else 3, :cut]
@@ -1041,7 +1027,7 @@ def continuations(
 
 
 @torch.no_grad()
-def evaluate(model: Any, train: Strips, valid: Strips, step: int, cfg: Config, world: World) -> dict[str, Any]:
+def evaluate(model: Any, train: Strips, valid: Strips, step: int, cfg: Config, world: World) -> Json:
     """Scores, and a picture that is also saved in pictures/."""
     model.eval()
     scores = validation_scores(model, valid, train.sample().to(world.device), cfg, world)
@@ -1091,33 +1077,23 @@ def continue_prompt(cfg: Config, renderer: Renderer, saved: Saved) -> None:
     written = model.generate(prompt[None].to(device), min(cfg.new_patches, room), cfg.temperature)[0].cpu()
     path = Path(cfg.output_dir, "continuation.png")
     save_picture(picture([("prompt and continuation", torch.cat([prompt, written]))], cfg.pixels_per_patch), path)
+    save_picture(
+        picture([("prompt", prompt), ("continuation", written)], cfg.pixels_per_patch), path.with_stem("parts")
+    )
     if reader := build_reader(renderer, saved.alphabet):
-        common.say(text + reader.read(written.numpy(), cut_end=True))
-    common.say(f"the picture is in {path}")
+        say(text + reader.read(written.numpy(), cut_end=True))
+    if room < cfg.new_patches:
+        say(f"notice: it stopped after {room:,} new patches, at the end of the model's strip of {saved.strip:,}")
+    say(f"the picture is in {path}, and in parts.png beside it with the prompt set apart")
 
 
 # ---------------------------------------------------------------- Flags and start-up
 
-_HELP_GROUPS = {
-    "The model": ("stage", "head", "templates", "from_scratch", "config_overrides", "micro_batch_size"),
-    "The font": ("font_file", "render_path", "font_size", "dpi", "max_missing_share"),
-    "The strip": ("pixels_per_patch", "patch_width", "max_seq_length", "binary", "monospace"),
-    "Writing": ("prompt", "new_patches", "temperature"),
-    "The coder": ("coder_path", "latent_dim", "half_coder"),
-    "The optimiser": ("optim", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm"),
-}
-
 
 def _settle_flags(cfg: Config) -> None:
     cfg.output_dir = cfg.output_dir or os.path.join("out", cfg.exp_type or "latent_gpt2")
-    cfg.at_least(1, "font_size")
-    cfg.at_least(2, ("latent_dim", "pixels_per_patch", "max_seq_length"))
-    for name, most in (("pixels_per_patch", 512), ("patch_width", 4096), ("mp_workers", 1024)):
-        require((getattr(cfg, name) or 0) <= most, f"--{name} must be at most {most:,}")
-    for name in ("templates", "latent_dim", "max_seq_length"):
-        require(getattr(cfg, name) <= 65_536, f"--{name} must be at most 65,536")
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    ranks = int(os.getenv("WORLD_SIZE", 1))
+    local = int(os.getenv("LOCAL_WORLD_SIZE", ranks))
     for name, real in (("num_gpu_per_node", local), ("num_node", ranks // local)):
         given = getattr(cfg, name)
         require(given in (None, real), f"--{name} is {given}, but the launch has {real}")
@@ -1127,15 +1103,14 @@ def _open_run(
     cfg: Config, world: World, renderer: Renderer, saved: Saved, train: Strips | None, valid: Strips | None
 ) -> common.Checkpoints:
     """Take the output folder and say what will happen."""
-    require(cfg.begun_in != 1 or cfg.optim != "muon", "--resume: --optim has changed; undo that or start anew")
+    require(not cfg.is_format_1 or cfg.optim != "muon", "--resume: --optim has changed; undo that or start anew")
     fixed = ("stage", "head", "templates", "latent_dim", "coder_path", "max_seq_length", *DRAWING)
     digests = {
         "font_file": hashlib.sha256(renderer.font_bytes).hexdigest()[:16],
         "train_data": train.digest if train else "",
         "optim": cfg.optim.lower(),  # AdamW has two spellings
     }
-    recalled = ("font_file", "render_path", "optim")
-    checkpoints = common.Checkpoints(cfg, world, fixed, valid and valid.digest, recalled, **digests)
+    checkpoints = common.Checkpoints(cfg, world, fixed, valid and valid.digest, **digests)
     idle = {
         "half_coder": not saved.has_coder,
         "latent_dim": not cfg.trains_coder,
@@ -1148,7 +1123,7 @@ def _open_run(
     }
     common.announce(cfg, world, cfg.max_steps, len(train or ()), f"strips of {cfg.max_seq_length} patches", idle)
     if cfg.head == "plain" and not cfg.trains_coder:
-        common.say("notice: the plain head blends all letters that may follow; --head columns is the one that writes")
+        say("notice: the plain head blends all letters that may follow; --head columns is the one that writes")
     return checkpoints
 
 
@@ -1163,7 +1138,7 @@ def _alphabet_of_run(cfg: Config, checkpoints: common.Checkpoints, saved: Saved,
             return json.loads(Path(cfg.output_dir, name, "pixels.json").read_text())["alphabet"]
     if train:
         return train.alphabet
-    common.say("notice: the run's alphabet is unknown, so the export reads only ASCII; --train_data would supply it")
+    say("notice: the run's alphabet is unknown, so the export reads only ASCII; --train_data would supply it")
     return string.ascii_letters + string.digits + string.punctuation
 
 

@@ -27,7 +27,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForSeq2SeqLM, ByT5Tokenizer
 
 import common
-from common import Amount, Count, Share, Size, World, flag, require
+from common import Amount, Count, Json, Share, Size, World, flag, require, say
 
 
 @dataclass
@@ -54,13 +54,13 @@ class Config(common.Flags):
     max_unk_share: Amount = flag(0.05, "refuse a corpus in which more than this share of the tokens is <unk>")
 
     training_objective: Literal["span_corruption", "prefix_lm"] = flag("span_corruption", "what plain text teaches")
-    corruption_rate: float = flag(0.15, "share of a window's tokens that is hidden")
-    mean_span_length: float = flag(3.0, "mean length of a hidden span")
+    corruption_rate: Annotated[float, 1e-9, 1] = flag(0.15, "share of a window's tokens that is hidden")
+    mean_span_length: Annotated[float, 1, math.inf] = flag(3.0, "mean length of a hidden span")
     max_extra_id: Size = flag(100, "most sentinels in a window")
-    source_max_token_len: Size = flag(512, "most tokens of a source")
-    target_max_token_len: Size = flag(512, "most tokens of a target")
+    source_max_token_len: Annotated[int, 3, 100_001] = flag(512, "most tokens of a source")
+    target_max_token_len: Annotated[int, 3, 100_001] = flag(512, "most tokens of a target")
 
-    gpus: Count | None = flag(None, "start this many ranks on this node")
+    gpus: Annotated[int, 0, 257] | None = flag(None, "start this many ranks on this node")
     strategy: Literal["ddp", "fsdp", "deepspeed_stage_3"] = flag("ddp", "fsdp and deepspeed_stage_3 are the same")
     global_batch_size: Size = flag(128, "examples in a step, over all ranks")
     micro_batch_size: Size = flag(2, "examples in one pass of one rank")
@@ -76,7 +76,7 @@ class Config(common.Flags):
     monitor: Literal["avg_train_loss", "valid_loss", "valid_accuracy", "exact_match"] = flag(None, "what picks best/")
     mode: Literal["min", "max"] | None = flag(None, "which way --monitor improves; by default as its name suggests")
     patience: Count = flag(0, "stop when --monitor has not improved for this many epochs; 0 never does")
-    save_top_k: int = flag(0, "keep the weights of this many best epochs; -1 keeps every epoch's")
+    save_top_k: Annotated[int, -1, 2**25] = flag(0, "keep the weights of this many best epochs; -1 keeps every epoch's")
     check_val_every_n_epoch: Size | None = flag(None, "epochs between evaluations; 1 if epochs are judged by them")
     show_training_ex: Count = flag(0, "print a source, its target and the prediction every this many steps")
     log_steps: int = flag(10, "steps between training rows", "--log_every_n_steps")
@@ -99,15 +99,20 @@ def span_counts(length: int, rate: float, mean_span: float) -> tuple[int, int]:
 
 
 def corrupt_spans(
-    tokens: np.ndarray, rate: float, mean_span: float, sentinels: Sequence[int], eos: int, rng: np.random.Generator
+    tokens: Any, rate: float, mean_span: float, sentinels: Sequence[int], eos: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Hide random spans of two or more `tokens`. With sentinels X and Y:
 
     tokens  Thank you for inviting me to your party last week
     source  Thank you X me to your party Y </s>
     target  X for inviting Y last week </s>
+
+    The first token is never hidden and the last always is, so pack short rows into full windows first.
     """
+    tokens = np.asarray(tokens)
     hidden, spans = span_counts(len(tokens), rate, mean_span)
+    if spans > len(sentinels):
+        raise ValueError(f"{len(tokens)} tokens need {spans} sentinels, and there are {len(sentinels)}")
 
     def random_lengths(total: int) -> np.ndarray:  # `spans` of them, none zero; every such split is equally likely
         cuts = np.sort(rng.choice(total - 1, spans - 1, replace=False)) + 1
@@ -225,7 +230,7 @@ def batch_backward(wrapped: Any, batches: list[Batch], count: int, world: World)
 
 def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
-    cfg = common.parse_flags(Config, __doc__, groups=_HELP_GROUPS)
+    cfg = common.parse_flags(Config, __doc__)
     config = _load_config(cfg)
     tokenizer = common.load_tokenizer(cfg, config)
     train, valid = _load_splits(cfg, tokenizer)
@@ -254,7 +259,7 @@ def main() -> None:
         log.evaluation(start, evaluate(wrapped, valid, cfg, world))
     for step in range(start + 1, steps + 1):
         if epochs.out_of_patience():
-            common.say(f"stopping early: {cfg.monitor} has not improved since epoch {epochs.ranked()[0]}")
+            say(f"stopping early: {cfg.monitor} has not improved since epoch {epochs.ranked()[0]}")
             break
         common.seed_step(cfg.seed, step, world.rank)
         batches, count = upcoming
@@ -298,8 +303,11 @@ def main() -> None:
 
 # ---------------------------------------------------------------- Data
 
+_Encoder = Callable[[list[str]], list[list[int]]]  # from texts to their ids
+_SENTINEL = re.compile(r"(<extra_id_\d+>)")
 
-def plain_encoder(tokenizer: Any) -> Callable[[list[str]], list[list[int]]]:
+
+def plain_encoder(tokenizer: Any) -> _Encoder:
     """Encodes a literal </s> or <extra_id_0> as the text that it is.
 
     It is not enough to stop matching special tokens: T5's vocabulary holds them as ordinary pieces too.
@@ -323,25 +331,46 @@ def plain_encoder(tokenizer: Any) -> Callable[[list[str]], list[list[int]]]:
     return lambda texts: [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
+def _sentinel_vocabulary(tokenizer: Any) -> dict[str, int]:
+    """ByT5 was pre-trained with its last bytes as sentinels, and never saw its tokenizer's own."""
+    if isinstance(tokenizer, ByT5Tokenizer):
+        return {f"<extra_id_{index}>": 258 - index for index in range(256)}
+    return tokenizer.get_vocab()
+
+
+def _by_name(vocabulary: dict[str, int]) -> dict[str, int]:
+    """The sentinels. mT5 has them inside its vocabulary, with a leading ▁, and those win."""
+    return {name.lstrip("▁"): vocabulary[name] for name in sorted(filter(_SENTINEL.search, vocabulary))}
+
+
+def supervised_encoder(tokenizer: Any) -> _Encoder:
+    """As `plain_encoder`, but <extra_id_0> and its kin are sentinels."""
+    plain, sentinels = plain_encoder(tokenizer), _by_name(_sentinel_vocabulary(tokenizer))
+
+    def encode(text: str) -> Iterator[int]:
+        parts = _SENTINEL.split(text)
+        for part, ids in zip(parts, plain(parts), strict=True):
+            yield from [sentinels[part]] if part in sentinels else ids
+
+    return lambda texts: [list(encode(text)) for text in texts]
+
+
 class _Columns(common.Columns):
     def __init__(self, entries: Sequence[str]) -> None:
         super().__init__(entries, ("text", "source", "target"))
 
-    def by_name(self, row: dict[str, Any], named: set[str]) -> dict[str, str]:
+    def by_name(self, row: Json, named: set[str]) -> dict[str, str]:
         """Many corpora use `source` for where a text came from, so it is `target` that makes a row supervised."""
         has_target = row.get("target") is not None and not (row["target"] == "" and row.get("text"))
         is_supervised = named & {"source", "target"} or (has_target and not named)
         return {role: role for role in (("source", "target") if is_supervised else ("text",))}
 
 
-def _documents(path: Path, supervised: re.Pattern[str], cfg: Config, counts: Counter[str]) -> Iterator[str]:
+def _documents(path: Path, supervised: re.Pattern[str], cfg: Config) -> Iterator[str]:
     """The lines of a text file, or its paragraphs. A supervised line always stands alone."""
-    paragraph, previous = "", ""
+    paragraph = ""
     for where, line in common.read_lines(path, cfg.encoding):
         line = line.strip()
-        goes_on = 40 < len(previous) < 100 and previous[-1] not in ".!?" and line[:1].islower()
-        counts.update(lines=int(bool(line)), wrapped=int(goes_on))
-        previous = line
         if cfg.paragraphs and line and not supervised.fullmatch(line):
             paragraph += f" {line}"
             require(len(paragraph) < common.MAX_LINE, f"{where}: a paragraph is over {common.MAX_LINE:,} characters")
@@ -355,7 +384,7 @@ def _documents(path: Path, supervised: re.Pattern[str], cfg: Config, counts: Cou
 def records(
     files: list[Path], cfg: Config, counts: Counter[str] | None = None, columns: common.Columns | None = None
 ) -> Iterator[tuple[str, str]]:
-    """Yield (source, target) for a supervised row, and (text, "") for a document."""
+    """Yield (source, target) for a supervised row, and (text, "") for a document. Nothing is added to `counts`."""
     question, answer = (re.sub("[:：]", "[:：]", re.escape(m)) for m in (cfg.question_marker, cfg.answer_marker))
     supervised = re.compile(rf"({question}.*){answer}\s*(\S.*)", re.DOTALL)
     columns = columns or _Columns(cfg.fields)
@@ -369,7 +398,7 @@ def records(
 
     for path in files:
         if not columns.holds_rows(path, cfg.encoding):
-            for text in _documents(path, supervised, cfg, Counter() if counts is None else counts):
+            for text in _documents(path, supervised, cfg):
                 yield from from_text(text)
             continue
         for where, row in columns.rows(path, cfg.encoding):
@@ -378,6 +407,8 @@ def records(
             else:
                 cure = "name both with --fields, or take the row as plain text with --fields text=COLUMN"
                 require(row.keys() >= {"source", "target"}, f"{where}: needs a source and a target; {cure}")
+                if isinstance(row["target"], list) and row["target"]:  # of several right answers
+                    row["target"] = row["target"][0]
                 source, target = (common.text_field(where, row, name).strip() for name in ("source", "target"))
                 require(source and target, f"{where}: the source or the target is empty; fill it or remove the row")
                 yield source, target
@@ -410,13 +441,17 @@ def pack(
     """Yield an `_example` for each supervised row, and for each full window of the documents' tokens."""
     encode, eos, unk = plain_encoder(tokenizer), tokenizer.eos_token_id, tokenizer.unk_token_id
     S, T = cfg.source_max_token_len - 1, cfg.target_max_token_len - 1  # less the end-of-sequence token
+    encode_row = encode if cfg.begun_in in (1, 2) else supervised_encoder(tokenizer)  # a stored run stays as it was
     stream: list[int] = []
     for group in common.text_batches(_short_records(records(files, cfg, counts, columns))):
-        sources, targets = encode([source for source, _, _ in group]), encode([target for _, target, _ in group])
-        for (_, is_supervised, ends), source, target in zip(group, sources, targets, strict=True):
+        documents = iter(encode([text for text, answer, _ in group if not answer]))
+        for text, answer, ends in group:
+            source, target = encode_row([text, answer]) if answer else (next(documents), [])
+            common.require_embedded(tokenizer, source + target)
             counts.update(tokens=len(source) + len(target), unknown=source.count(unk) + target.count(unk))
-            if is_supervised:
+            if answer:
                 counts.update(supervised=1, cut_sources=int(len(source) > S), cut_targets=int(len(target) > T))
+                counts.update(target_tokens=len(target), target_unknown=target.count(unk))
                 yield _example([*source[:S], eos], [*target[:T], eos])
             else:
                 stream += [*source, eos] if ends else source
@@ -431,27 +466,41 @@ class Corpus(common.Cache):
     """Windows of packed text and supervised rows, as (source, target) pairs."""
 
     def __init__(self, paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> None:
-        self.cfg, self.eos, self.pad = cfg, tokenizer.eos_token_id, tokenizer.pad_token_id
+        self.cfg, self.eos, self.pad, self.unk = (
+            cfg,
+            tokenizer.eos_token_id,
+            tokenizer.pad_token_id,
+            tokenizer.unk_token_id,
+        )
         S, T = cfg.source_max_token_len, cfg.target_max_token_len
         self.window = max(S, T)
         if cfg.training_objective == "span_corruption":
             self.window = window_length(S, T, cfg.corruption_rate, cfg.mean_span_length)
-            vocabulary = tokenizer.get_vocab()
-            if isinstance(tokenizer, ByT5Tokenizer) and cfg.begun_in != 1:
-                # ByT5 was pre-trained with its last bytes as sentinels, and never saw the tokenizer's own.
-                vocabulary = {f"<extra_id_{index}>": 258 - index for index in range(256)}
-            self.sentinels = self.find_sentinels(vocabulary)
-        files = common.data_files(paths, flag_name, valid_data=cfg.valid_data)
+            self.sentinels = self.find_sentinels(
+                tokenizer.get_vocab() if cfg.is_format_1 else _sentinel_vocabulary(tokenizer)
+            )
         counts, columns = Counter[str](), _Columns(cfg.fields)
+        files = common.text_files(cfg, paths, flag_name, columns)
         markers = cfg.question_marker, cfg.answer_marker
-        key = ("spans", common.tokenizer_key(tokenizer), self.window, S, T, markers, cfg.paragraphs)
+        key = (
+            "spans",
+            common.tokenizer_key(tokenizer),
+            self.window,
+            S,
+            T,
+            markers,
+            cfg.paragraphs,
+            cfg.begun_in in (1, 2),
+        )
         examples = pack(files, tokenizer, self.window, counts, cfg, columns)
         super().__init__(cfg, files, key, np.int32, examples, counts, columns)
         counts = self.counts  # an earlier run may have done the counting
         require(counts["tokens"], f"{flag_name}: {files[0]} holds no text")
         unknown = counts["unknown"] / counts["tokens"]
-        problem = f"{flag_name}: the tokenizer cannot spell this corpus: {unknown:.1%} of its tokens are <unk>"
-        require(unknown <= cfg.max_unk_share, f"{problem}; use a model for its language, or raise --max_unk_share")
+        of_targets = counts["target_unknown"] / max(1, counts["target_tokens"])
+        problem = f"the tokenizer cannot spell this: {unknown:.1%} of its tokens are <unk>, {of_targets:.1%} in targets"
+        is_spelled = cfg.is_resuming or max(unknown, of_targets) <= cfg.max_unk_share
+        require(is_spelled, f"{flag_name}: {problem}; use a model for its language, or raise --max_unk_share")
         self.summary = (
             f"{counts['tokens']:,} tokens, {unknown:.2%} <unk>; {len(self) - counts['supervised']:,} "
             f"windows of {self.window}; {counts['supervised']:,} supervised rows, with {counts['cut_sources']:,} "
@@ -459,13 +508,9 @@ class Corpus(common.Cache):
         )
 
     def find_sentinels(self, vocabulary: dict[str, int]) -> list[int]:
-        """By name: mT5 has them inside its vocabulary, with a leading ▁."""
-        cfg, found = self.cfg, []
+        cfg, sentinels = self.cfg, _by_name(vocabulary)
         _, spans = span_counts(self.window, cfg.corruption_rate, cfg.mean_span_length)
-        for index in range(cfg.max_extra_id):
-            if not (names := [name for name in (f"▁<extra_id_{index}>", f"<extra_id_{index}>") if name in vocabulary]):
-                break
-            found.append(vocabulary[names[0]])
+        found = [sentinels[f"<extra_id_{index}>"] for index in range(min(cfg.max_extra_id, len(sentinels)))]
         require(
             spans <= len(found),
             f"a window of {self.window:,} tokens needs {spans} sentinels, and --max_extra_id {cfg.max_extra_id} and "
@@ -511,8 +556,6 @@ def _load_splits(cfg: Config, tokenizer: Any) -> tuple[Any, Corpus | None]:
         if not _launches(cfg):  # else rank 0 will say it
             source, target = (tokenizer.decode(ids[:32]) for ids in corpus.pair(0, ()))
             corpus.report(flag_name, corpus.summary, f"source {source!r}, target {target!r}")
-            if corpus.counts["wrapped"] > corpus.counts["lines"] / 4 and not cfg.paragraphs:
-                common.say("notice: this text looks wrapped, and each line is a document; --paragraphs joins them")
         return corpus
 
     if cfg.num_workers is not None:
@@ -609,7 +652,7 @@ class _Adafactor(torch.optim.Optimizer):
                 weight.addcdiv_(update, rms.clamp(min=1), value=-group["lr"])
 
     @staticmethod
-    def _normalised(gradient: Tensor, state: dict[str, Any]) -> Tensor:
+    def _normalised(gradient: Tensor, state: Json) -> Tensor:
         """Divide by the root of a moving mean square. Of a matrix, only those of its rows and columns are kept."""
         state["step"] = state.get("step", 0) + 1
 
@@ -648,7 +691,7 @@ def _scale_rates_by_rms(optimizer: torch.optim.Optimizer) -> None:
 # ---------------------------------------------------------------- Evaluation and export
 
 
-def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, cfg: Config, world: World) -> dict[str, float]:
+def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, cfg: Config, world: World) -> list[float]:
     """Over the `chosen` examples: the loss, the right tokens and all tokens, and the rows that are wholly right."""
     totals = torch.zeros(4, dtype=torch.float64, device=world.device)
     for indices in common.batched(np.flatnonzero(chosen).tolist(), 16 * cfg.valid_batch_size * world.size):
@@ -656,10 +699,10 @@ def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, cfg: Config, wo
             losses, likeliest = (scores.view_as(batch.target) for scores in wrapped(batch))
             hits, lengths = ((likeliest == batch.target) * batch.weights).sum(dim=1), batch.weights.sum(dim=1)
             # If each token is the likeliest after the true ones before it, greedy decoding writes just this target.
-            matches = (hits == lengths) & (lengths > 0)
+            matches = (hits == lengths) & (lengths > 0) & (batch.target != valid.unk).all(dim=1)
             totals += torch.stack([(losses * batch.weights).sum(), hits.sum(), lengths.sum(), matches.sum()])
     dist.all_reduce(totals)
-    return dict(zip(("loss", "hits", "tokens", "matches"), totals.tolist(), strict=True))
+    return totals.tolist()
 
 
 @torch.no_grad()
@@ -667,18 +710,15 @@ def evaluate(wrapped: nn.Module, valid: Corpus, cfg: Config, world: World) -> di
     """The masks depend on the example alone, so that all evaluations of all runs compare."""
     is_supervised = _is_supervised(valid)
     wrapped.eval()
-    spans = _sums(wrapped, valid, ~is_supervised, cfg, world)
-    rows = _sums(wrapped, valid, is_supervised, cfg, world)
+    span_loss, span_hits, span_tokens, _ = _sums(wrapped, valid, ~is_supervised, cfg, world)
+    row_loss, row_hits, row_tokens, matches = _sums(wrapped, valid, is_supervised, cfg, world)
     wrapped.train()
-    tokens = spans["tokens"] + rows["tokens"]
-    scores = {
-        "valid_loss": (spans["loss"] + rows["loss"]) / tokens,
-        "valid_accuracy": (spans["hits"] + rows["hits"]) / tokens,
-    }
-    if spans["tokens"] and rows["tokens"]:
-        scores |= {"span_loss": spans["loss"] / spans["tokens"], "supervised_loss": rows["loss"] / rows["tokens"]}
-    if rows["tokens"]:
-        scores["exact_match"] = rows["matches"] / int(is_supervised.sum())
+    tokens = span_tokens + row_tokens
+    scores = {"valid_loss": (span_loss + row_loss) / tokens, "valid_accuracy": (span_hits + row_hits) / tokens}
+    if span_tokens and row_tokens:
+        scores |= {"span_loss": span_loss / span_tokens, "supervised_loss": row_loss / row_tokens}
+    if row_tokens:
+        scores["exact_match"] = matches / int(is_supervised.sum())
     return scores
 
 
@@ -691,7 +731,7 @@ def show_example(wrapped: nn.Module, batch: Batch, tokenizer: Any) -> None:
     wrapped.train()
     source = batch.source[0] if batch.source_mask is None else batch.source[0][batch.source_mask[0]]
     for name, ids in (("source", source), ("target", batch.target[0, :length]), ("prediction", prediction)):
-        common.say(f"{name:>10}: {tokenizer.decode(ids)!r}")
+        say(f"{name:>10}: {tokenizer.decode(ids)!r}")
 
 
 def export(t5: Any, tokenizer: Any, cfg: Config, name: str) -> None:
@@ -725,9 +765,9 @@ class Epochs:
         if self.cfg.save_top_k == -1:
             kept = min(steps, steps * self.cfg.global_batch_size // self.examples)
             gigabytes = kept * 4 * t5.num_parameters() / 1e9
-            common.say(f"--save_top_k -1 keeps up to {kept:,} epochs, which take {gigabytes:,.3g} GB of disk")
+            say(f"--save_top_k -1 keeps up to {kept:,} epochs, which take {gigabytes:,.3g} GB of disk")
 
-    def after_step(self, step: int, loss: float) -> dict[str, Any]:
+    def after_step(self, step: int, loss: float) -> Json:
         """If an epoch ends with this step, its number and its mean loss."""
         self.losses.append(loss)
         before, epoch = (steps * self.cfg.global_batch_size // self.examples for steps in (step - 1, step))
@@ -738,7 +778,7 @@ class Epochs:
         self.record(scores)
         return scores
 
-    def record(self, scores: dict[str, Any]) -> None:
+    def record(self, scores: Json) -> None:
         if self.cfg.monitor in scores:
             self.scores[scores["epoch"]] = self.sign * scores[self.cfg.monitor]
 
@@ -751,11 +791,11 @@ class Epochs:
         best = self.ranked()[0]
         return sum(epoch > best for epoch in self.scores) >= self.cfg.patience
 
-    def needs_evaluation(self, scores: dict[str, Any]) -> bool:
+    def needs_evaluation(self, scores: Json) -> bool:
         every = self.cfg.check_val_every_n_epoch
         return bool(scores and every and scores["epoch"] % every == 0) or self.out_of_patience()
 
-    def keep_weights(self, scores: dict[str, Any], t5: Any, tokenizer: Any) -> None:
+    def keep_weights(self, scores: Json, t5: Any, tokenizer: Any) -> None:
         """Export what this step's `scores` earn, and remove the epochs that they outrank."""
         cfg, top_k = self.cfg, self.cfg.save_top_k
         wants_best = cfg.monitor in scores and (cfg.valid_data or "monitor" in cfg.given)
@@ -772,25 +812,9 @@ class Epochs:
 
 # ---------------------------------------------------------------- Flags and start-up
 
-_HELP_GROUPS = {
-    "The size of the job": ("gpus", "strategy", "micro_batch_size", "valid_batch_size", "max_epochs"),
-    "The objective": ("training_objective", "corruption_rate", "mean_span_length", "max_extra_id"),
-    "Lengths": ("source_max_token_len", "target_max_token_len"),
-    "The corpus": ("data_dir", "paragraphs", "question_marker", "answer_marker", "max_unk_share", "num_workers"),
-    "The optimiser": ("optimizer", "min_lr", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm"),
-    "Epochs": ("monitor", "mode", "patience", "save_top_k", "check_val_every_n_epoch"),
-}
-
 
 def _settle_flags(cfg: Config) -> None:
     """Fill in the defaults that depend on other flags, and refuse what cannot work."""
-    cfg.at_least(-1, "save_top_k")
-    cfg.at_least(1, "mean_span_length")
-    cfg.at_least(3, ("source_max_token_len", "target_max_token_len"))
-    lengths = dict.fromkeys(("source_max_token_len", "target_max_token_len"), 100_000)
-    for name, most in (lengths | {"gpus": 256, "save_top_k": 2**24}).items():
-        require((getattr(cfg, name) or 0) <= most, f"--{name} must be at most {most:,}")
-    require(0 < cfg.corruption_rate < 1, "--corruption_rate must be above 0 and below 1")
     require(cfg.question_marker and cfg.answer_marker, "--question_marker and --answer_marker cannot be empty")
     require(cfg.precision != "fp16", "--precision fp16: T5's activations overflow its range; use bf16 or fp32")
 
@@ -809,7 +833,8 @@ def _settle_flags(cfg: Config) -> None:
     validates = cfg.valid_data or not cfg.train_data  # the built-in sample has a validation split
     cfg.monitor = cfg.monitor or ("valid_loss" if validates else "avg_train_loss")
     cfg.mode = cfg.mode or ("min" if cfg.monitor.endswith("loss") else "max")
-    require(validates or cfg.monitor == "avg_train_loss", f"--monitor {cfg.monitor} needs --valid_data")
+    can_monitor = validates or cfg.monitor == "avg_train_loss" or cfg.max_steps == 0
+    require(can_monitor, f"--monitor {cfg.monitor} needs --valid_data")
     if cfg.monitor != "avg_train_loss" and (cfg.patience or cfg.save_top_k > 0):
         cfg.check_val_every_n_epoch = cfg.check_val_every_n_epoch or 1
 
@@ -821,11 +846,11 @@ def _launches(cfg: Config) -> bool:
 def launch(ranks: int) -> NoReturn:
     """Run this command line as `ranks` processes, pass stop signals on, and leave with the first failure's status."""
     if common.pick_device().type == "cpu":
-        common.say(f"notice: there is no GPU; --gpus starts {ranks} CPU ranks")
+        say(f"notice: there is no GPU; --gpus starts {ranks} CPU ranks")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
-    shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
+    shared["OMP_NUM_THREADS"] = os.getenv("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     children = []
     for rank in range(ranks):
         env = os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
@@ -850,12 +875,11 @@ def launch(ranks: int) -> NoReturn:
 def _open_run(cfg: Config, world: World, train: Any, valid: Corpus | None) -> tuple[common.Checkpoints, int]:
     """Take the output folder and say what will happen. Also returns the number of steps."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", cfg.gpus or 1))
+    local_ranks = int(os.getenv("LOCAL_WORLD_SIZE", cfg.gpus or 1))
     require(not cfg.gpus or cfg.gpus == local_ranks, f"--gpus is {cfg.gpus}, but this node runs {local_ranks} ranks")
     fixed = ("optimizer", "training_objective", "source_max_token_len", "corruption_rate", "mean_span_length")
     judge = (cfg.monitor, cfg.mode, valid.digest if valid and cfg.monitor != "avg_train_loss" else None)
-    recalled = ("target_max_token_len", "max_extra_id", "question_marker", "answer_marker", "paragraphs")
-    checkpoints = common.Checkpoints(cfg, world, fixed, judge, recalled, train_data=train and train.digest)
+    checkpoints = common.Checkpoints(cfg, world, fixed, judge, train_data=train and train.digest)
     steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
     idle = {
         "max_epochs": cfg.max_steps is not None,
