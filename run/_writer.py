@@ -1,6 +1,5 @@
 """From texts to what a causal model or a T5 writes after them, a batch at a time."""
 
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,6 @@ import common
 import t5_span
 from common import require
 
-_SENTINEL = re.compile(r"(<extra_id_\d+>)")
 _USUAL_LENGTH = 512  # a batch of longer sources has fewer rows
 
 
@@ -50,12 +48,8 @@ class Writer:
         # A chat model has more than one end. A config may also name an id that is plain text to this tokenizer.
         stated = self.model.generation_config.eos_token_id
         self.ends = {self.end, *(stated if isinstance(stated, list) else [stated])} & self.specials
-        self.sentinels: dict[str, int] = {}
-        if self.is_t5:
-            self._plain_encoder = t5_span.plain_encoder(tokenizer)
-            for name, number in sorted(tokenizer.get_vocab().items()):  # mT5's come later, and begin with ▁
-                if _SENTINEL.fullmatch(name.removeprefix("▁")):
-                    self.sentinels[name.removeprefix("▁")] = number
+        self.sentinels = {token for token in self.specials if "<extra_id_" in tokenizer.decode([token])}
+        self._encode_sources = t5_span.supervised_encoder(tokenizer) if self.is_t5 else None
         self.start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self.sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
 
@@ -73,14 +67,12 @@ class Writer:
 
     def encode(self, text: str) -> list[int]:
         """A T5's source as t5_span.py trains on it, or the beginning of a causal model's text."""
-        if not self.is_t5:
-            ids = self.start + self.tokenizer(text, add_special_tokens=False)["input_ids"]
-            require(ids or self.end is not None, "this tokenizer has no token to begin a text with; give --prompt")
-            return ids or [self.end]  # a document begins after an end
-        ids, parts = [], _SENTINEL.split(text.strip())
-        for part, plain in zip(parts, self._plain_encoder(parts), strict=True):
-            ids += [self.sentinels[part]] if part in self.sentinels else plain
-        return [*ids, self.end]
+        if self._encode_sources:
+            (ids,) = self._encode_sources([text.strip()])
+            return [*ids, self.end]
+        ids = self.start + self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        require(ids or self.end is not None, "this tokenizer has no token to begin a text with; give --prompt")
+        return ids or [self.end]  # a document begins after an end
 
     def decode(self, ids: list[int], left_out: set[int]) -> str:
         """Many models have more outputs than their tokenizer has tokens."""

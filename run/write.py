@@ -122,7 +122,7 @@ def _predict(writer: Writer, questions: Questions, total: int, options: argparse
     counts = Counter(rows=total, cut_sources=0, unspellable_sources=0, cut_predictions=0, scored_rows=0)
     sums = Counter[str]()
     longest, batch_size = min(options.source_max_token_len, writer.window), options.batch_size
-    left_out = writer.specials - set(writer.sentinels.values())  # a sentinel says which gap a span fills
+    left_out = writer.specials - writer.sentinels  # a sentinel says which gap a span fills
     if batch_size > 1 and not writer.can_pad():
         common.say("notice: padding would change this model's predictions, so it takes one row at a time")
         batch_size = 1

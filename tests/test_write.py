@@ -222,6 +222,14 @@ def test_squads_rows_are_scored_with_the_fields_of_the_run(models, predict, tmp_
     assert 1 / 3 < result["f1"] == pytest.approx((1 + squad_scores(texts[1], answers[1]["text"])["f1"]) / 3)
 
 
+def test_a_real_run_hands_on_its_fields(assets, predict, tmp_path):
+    rows = [{"question": text, "answers": {"text": ["cat", "a dog"], "answer_start": [0, 9]}} for text in SOURCES]
+    path = tiny.write_rows(tmp_path / "squad.jsonl", rows)
+    flags = "--max_steps 1 --fields source=question target=answers.text --train_data"
+    tiny.Job("t5", assets, valid=False).run(tmp_path / "run", flags, path)
+    assert predict(tmp_path / "run/final", path)[1]["scored_rows"] == len(rows)
+
+
 def test_what_the_vocabulary_cannot_spell_is_counted(models, run, predict, tmp_path):
     path = tiny.write_rows(tmp_path / "a.jsonl", [{"source": "the cat"}, {"source": "the Ж"}])
     assert predict(models / "t5", path)[1]["unspellable_sources"] == 1
