@@ -69,7 +69,8 @@ def _rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
     if path.is_dir() or common.suffix(path) in (".parquet", ".arrow"):
         yield from common.arrow_rows(path)
     elif common.suffix(path) in _TABLES:
-        header = next((cells for _, cells in common.table_cells(path, encoding) if "".join(cells).strip()), [])
+        lines = (cells for _, cells in common.table_cells(path, encoding) if "".join(cells).strip())
+        header: list[str] = next(lines, [])
         spelling = {name.strip().lower(): name.strip() for name in header}
         for where, row in common.table_rows(path, encoding):
             yield where, {spelling[name]: cell for name, cell in row.items()}

@@ -87,7 +87,7 @@ class Writer:
         for number, row in enumerate(rows):
             columns = slice(len(row)) if self.is_t5 else slice(-len(row), None)
             ids[number, columns], mask[number, columns] = torch.tensor(row), 1
-        usual = {"do_sample": False, "num_return_sequences": 1, "return_dict_in_generate": True}
+        usual: dict[str, Any] = {"do_sample": False, "num_return_sequences": 1, "return_dict_in_generate": True}
         usual |= {"eos_token_id": sorted(self.ends) or None}
         with common.or_fail(torch.OutOfMemoryError, "the GPU is full", "lower --batch_size"):
             return self.model.generate(ids.to(self.device), attention_mask=mask.to(self.device), **usual | settings)
