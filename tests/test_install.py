@@ -20,7 +20,7 @@ def site(tmp_path_factory):
     for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "README.md", "LICENSE"))]:
         shutil.copy(path, source)
     shutil.copytree(ROOT / "run", source / "run")
-    install = "-m pip install --no-deps --no-index --no-build-isolation --no-cache-dir --target".split()
+    install = "-m pip install --no-deps --no-index --no-build-isolation --no-cache-dir --no-compile --target".split()
     finish(shell([sys.executable, *install, site, source]))
     return site
 

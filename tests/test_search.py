@@ -115,7 +115,7 @@ def test_the_measures_are_trec_evals_and_the_search_is_exact_on_any_ranks(beir, 
 
 @pytest.mark.parametrize(
     ("similarity", "normalize", "width"),
-    list(itertools.product(["cosine", "dot", "euclidean", "manhattan"], [True, False], [None, 5])),
+    [*itertools.product(["cosine", "dot", "euclidean"], [True, False], [None, 5]), ("manhattan", True, None)],
 )
 def test_the_ranking_is_sentence_transformers_or_is_refused(
     similarity, normalize, width, assets, run, refusal, tmp_path

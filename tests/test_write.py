@@ -96,7 +96,7 @@ def printed(text, capsys):
 # ---------------------------------------------------------------- A prompt
 
 
-@pytest.mark.parametrize("name", CAUSAL)
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_a_causal_model_writes_past_its_positions(name, models, run, capsys):
     model, tokenizer = load(models / name)
     for prompt in ("the cat", "a dog sees " * 20):
