@@ -20,6 +20,9 @@ from typing import Any
 import numpy as np
 from transformers import GPT2Config, GPT2Tokenizer, T5Config
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "run"))
+import vocabulary
+
 ROOT = Path(__file__).resolve().parents[1]
 Rows = list[dict[str, Any]]
 
@@ -28,7 +31,7 @@ def prepare(books: Path, folder: Path, layers: int, train_characters: int | None
     """Each book's training and validation text as one JSON Lines row, and a model folder."""
     texts = [path.read_text("utf-8") for path in sorted(books.glob("*.txt"))]
     train = [text[len(text) // 20 :] for text in texts]
-    tokenizer = GPT2Tokenizer().train_new_from_iterator([train], 1024, show_progress=False)
+    tokenizer = vocabulary.byte_pairs(train, 1024)
     tokenizer.save_pretrained(folder / "model")
     shape = {"n_layer": layers, "n_embd": 128, "n_head": 4, "n_positions": 128}
     GPT2Config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **shape).save_pretrained(folder / "model")
