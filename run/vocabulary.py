@@ -23,16 +23,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
 from common import require
 
-END, UNKNOWN = "<|endoftext|>", "<|unknown|>"
-BLOCK_SIZE = 64
+_END, _UNKNOWN = "<|endoftext|>", "<|unknown|>"
 
 
 def characters(text: str) -> Any:
     """A tokenizer with one id for each character of `text`, and the special tokens after those."""
-    ids = {token: number for number, token in enumerate([*sorted(set(text)), END, UNKNOWN])}
-    tokenizer = Tokenizer(models.BPE(ids, merges=[], unk_token=UNKNOWN))  # with no merges, it stops at characters
+    ids = {token: number for number, token in enumerate([*sorted(set(text)), _END, _UNKNOWN])}
+    tokenizer = Tokenizer(models.BPE(ids, merges=[], unk_token=_UNKNOWN))  # with no merges, it stops at characters
     tokenizer.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, unk_token=UNKNOWN)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, unk_token=_UNKNOWN)
 
 
 def byte_pairs(texts: Iterable[str], size: int) -> Any:
@@ -41,16 +40,16 @@ def byte_pairs(texts: Iterable[str], size: int) -> Any:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     all_bytes = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[END], initial_alphabet=all_bytes, show_progress=False)
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[_END], initial_alphabet=all_bytes, show_progress=False)
     tokenizer.train_from_iterator((part for text in texts for part in common.text_parts(text)), trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END)
 
 
 def _small_model(model_type: str, tokenizer: Any, positions: int) -> Any:
     """The config of a model that learns a book in seconds. The trainer's --config_overrides changes its shape."""
-    shape = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 4, "max_position_embeddings": positions}
+    shape = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 2, "max_position_embeddings": positions}
     if model_type != "gpt2":
-        shape |= {"intermediate_size": 256, "num_key_value_heads": 4, "head_dim": 32}
+        shape |= {"intermediate_size": 192, "num_key_value_heads": 2, "head_dim": 32}
     end = tokenizer.eos_token_id
     return AutoConfig.for_model(model_type, vocab_size=len(tokenizer), bos_token_id=end, eos_token_id=end, **shape)
 
@@ -91,7 +90,7 @@ def main() -> None:
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--vocab_size", type=int, help="learn this many byte-pair tokens, in place of the characters")
     parser.add_argument("--model_type", choices=("qwen3", "llama", "gpt2"), default="qwen3")
-    parser.add_argument("--block_size", type=int, default=BLOCK_SIZE, help="the model's positions")
+    parser.add_argument("--block_size", type=int, default=64, help="the model's positions")
     parser.add_argument("--encoding", default="utf-8", help="of the book; the two parts are written in UTF-8")
     options = parser.parse_args()
     size = options.vocab_size
