@@ -11,7 +11,6 @@ The baseline and the recipe take turns, since a shared machine's speed drifts.
 import argparse
 import io
 import json
-import os
 import re
 import statistics
 import sys
@@ -193,6 +192,7 @@ def main() -> None:
     parser.add_argument("--rates", type=float, nargs="+", default=[BEST_RATE], help="further rates for the baseline")
     options = parser.parse_args()
     common.require(options.seeds > 0 and min(options.rates) > 0, "--seeds and --rates must be above 0")
+    common.require(not race.ON_GPU, "this times a processor; hide the GPU with CUDA_VISIBLE_DEVICES=")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         for family in ("qwen3", "gpt2"):

@@ -40,7 +40,9 @@ def byte_pairs(texts: Iterable[str], size: int) -> Any:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     all_bytes = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[_END], initial_alphabet=all_bytes, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=[_END], initial_alphabet=all_bytes, show_progress=False
+    )
     tokenizer.train_from_iterator((part for text in texts for part in common.text_parts(text)), trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END)
 

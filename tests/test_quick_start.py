@@ -1,0 +1,183 @@
+"""run/vocabulary.py, run/quick_start.sh, and the baseline that the recipe is timed against."""
+
+import gzip
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import torch.nn.functional as F
+from launcher import ROOT, metrics, shell
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+# The end has characters and a frequent word that the first nine tenths lack.
+BOOK = topics["specialnames"][:12_000] + " Zoë , 猫 's 🙂\n" + " qzqz" * 100
+CUT = len(BOOK) * 9 // 10
+
+
+@pytest.fixture
+def book(tmp_path):
+    (tmp_path / "a book.txt").write_bytes(BOOK.encode())
+    return tmp_path / "a book.txt"
+
+
+@pytest.fixture
+def python(monkeypatch):
+    """Runs a script in this process, which has paid for the imports."""
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [str(ROOT / script), *map(str, arguments)])
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    return run
+
+
+@pytest.fixture
+def prepare(python, tmp_path):
+    def run(book, *flags, name="model"):
+        python("run/vocabulary.py", book, "--output_dir", tmp_path / name, *flags)
+        return tmp_path / name
+
+    return run
+
+
+@pytest.fixture
+def quick_start(tmp_path):
+    """Runs the script with a `python` that only takes notes. Gives its status, its errors and the commands."""
+    stand_in, notes = tmp_path / "bin/python", tmp_path / "notes"
+    stand_in.parent.mkdir()
+    stand_in.write_text(f"#!/bin/sh\nprintf '%s\\0' \"$@\" '' >> {shlex.quote(str(notes))}\n")
+    stand_in.chmod(0o755)
+
+    def run(*arguments):
+        notes.write_text("")
+        env = {"PATH": f"{stand_in.parent}:/usr/bin:/bin"}
+        process = shell([ROOT / "run/quick_start.sh", *arguments], env, cwd=tmp_path, stderr=subprocess.PIPE)
+        errors = process.communicate(timeout=60)[1]
+        return process.returncode, errors, [command.split("\0") for command in notes.read_text().split("\0\0")[:-1]]
+
+    return run
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama", "gpt2"])
+def test_each_character_has_its_sorted_place_as_id(prepare, book, family):
+    folder = prepare(book, "--model_type", family)
+    tokenizer, alphabet = AutoTokenizer.from_pretrained(folder), sorted(set(BOOK))
+    ids = tokenizer(BOOK).input_ids
+    assert ids == [alphabet.index(character) for character in BOOK]
+    assert tokenizer.decode(ids) == BOOK
+    assert tokenizer("ж").input_ids == [tokenizer.unk_token_id]
+    assert [files(folder)[name].decode() for name in ("train.txt", "valid.txt")] == [BOOK[:CUT], BOOK[CUT:]]
+
+
+def test_byte_pairs_are_those_that_transformers_learns_from_the_training_part(prepare, book):
+    ours = AutoTokenizer.from_pretrained(prepare(book, "--vocab_size", 400))
+    theirs = GPT2Tokenizer().train_new_from_iterator([[BOOK[:CUT]]], 400, show_progress=False)
+    assert len(ours) == 400 and ours.get_vocab() == theirs.get_vocab()
+    assert ours(BOOK).input_ids == theirs(BOOK).input_ids
+    assert ours.decode(ours(BOOK + "ж").input_ids) == BOOK + "ж"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "encoding"),
+    [
+        ("windows.txt", BOOK.replace("\n", "\r\n").encode("utf-8-sig"), "utf-8"),
+        ("wide.txt", BOOK.encode("utf-16"), "utf-16"),
+        ("packed.txt.gz", gzip.compress(BOOK.encode()), "utf-8"),
+    ],
+    ids=["BOM and CRLF", "UTF-16", "gzip"],
+)
+def test_a_book_as_people_save_it_gives_the_same_folder(prepare, book, name, content, encoding):
+    book.with_name(name).write_bytes(content)
+    assert files(prepare(book.with_name(name), "--encoding", encoding, name="other")) == files(prepare(book))
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "words"),
+    [
+        (None, [], "is not a file"),
+        (b"", [], "empty"),
+        (b"a", [], "too little text"),
+        ("café au lait".encode("cp1252"), [], "--encoding"),
+        (b'{"text": "a row"}\n', [], "holds rows"),
+        (b"some text", ["--encoding", "nonsense"], "--encoding"),
+        (b"some text", ["--vocab_size", "256"], "--vocab_size"),
+        (b"some text", ["--block_size", "0"], "--block_size"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(prepare, refusal, tmp_path, content, flags, words):
+    if content is not None:
+        (tmp_path / "book").write_bytes(content)
+    assert words in refusal(prepare, tmp_path / "book", *flags)
+    assert not (tmp_path / "model").exists()
+
+
+def test_preparing_can_be_repeated_but_replaces_nothing(prepare, book, refusal):
+    before = files(prepare(book))
+    folder = prepare(book)
+    assert "choose a new folder" in refusal(prepare, book, "--vocab_size", 300)
+    assert files(folder) == before
+
+
+def test_the_quick_start_learns_scores_the_last_tenth_and_writes(quick_start, python, book, tmp_path, capsys):
+    output = tmp_path / "a run"
+    book.write_bytes(BOOK.encode("utf-16"))
+    flags = [f"--output_dir={output}", "--encoding", "utf-16", "--block_size", 80, "--max_steps", 12]
+    flags += ["--global_batch_size", 8, "--cache_dir", tmp_path / "cache"]
+    (output / "final").mkdir(parents=True)  # as the trainer would
+    status, _, (preparing, training, writing) = quick_start(book, *flags)
+    (output / "final").rmdir()
+    assert status == 0
+    python(*preparing)
+    python(*training)
+
+    first, last = metrics(output, "valid_loss")
+    model, alphabet = AutoModelForCausalLM.from_pretrained(output / "final"), sorted(set(BOOK))
+    windows = torch.tensor([alphabet.index(character) for character in BOOK[CUT:]]).unfold(0, 81, 80)
+    assert model.config.model_type == "qwen3" and last["step"] == 12
+    assert last["valid_loss"] == pytest.approx(model(windows, labels=windows).loss.item(), rel=1e-3)
+    assert last["valid_loss"] < first["valid_loss"] - 0.1
+
+    capsys.readouterr()
+    python(*writing)
+    assert len(capsys.readouterr().out) == 1 + 500 + 1  # between the prompt and the line's end
+
+
+def test_a_stopped_run_writes_nothing(quick_start, book):
+    status, _, commands = quick_start(book)
+    assert status == 0 and [Path(command[0]).name for command in commands] == ["vocabulary.py", "gpt2_pretrain.py"]
+
+
+@pytest.mark.parametrize("arguments", [[], ["--lr", "1"], ["book", "--output_dir"], ["book", "--encoding", "--resume"]])
+def test_the_script_refuses_in_one_line(quick_start, arguments):
+    status, errors, commands = quick_start(*arguments)
+    assert (status, len(errors.splitlines()), commands) == (2, 1, [])
+
+
+def test_the_baseline_is_a_gpt2_without_biases():
+    baseline = runpy.run_path(str(ROOT / "bench/nano_baseline.py"))
+    torch.manual_seed(0)
+    ours = baseline["Baseline"](65).double()
+    config = GPT2Config(vocab_size=65, n_positions=64, n_embd=128, n_layer=4, n_head=4, activation_function="gelu")
+    theirs = GPT2LMHeadModel(config).double().eval()
+    weights = [ours.characters.weight, ours.places.weight]
+    for block in ours.blocks:
+        weights += [block.attention_norm.weight, block.qkv.weight.T, block.out.weight.T]
+        weights += [block.mlp_norm.weight, block.up.weight.T, block.down.weight.T]
+    targets = [weight for name, weight in theirs.named_parameters() if name.endswith("weight")]
+    for target, weight in zip(targets, [*weights, ours.norm.weight], strict=True):
+        target.data = weight.detach()
+    ids = torch.randint(65, (64 * 13 + 9,))  # a full batch, a short one, and a rest that fills no window
+    windows = ids.unfold(0, 65, 64)
+    expected = F.cross_entropy(theirs(windows[:, :-1]).logits.mT, windows[:, 1:])
+    assert baseline["valid_loss"](ours, ids) == pytest.approx(expected.item(), rel=1e-9)
