@@ -53,7 +53,7 @@ def rate(step: int, steps: int, peak: float) -> float:
 
 
 def train(model: Baseline, ids: Tensor, steps: int, peak: float, seed: int) -> Iterator[None]:
-    """Yields after each step. AdamW is fused, which nanoGPT keeps for GPUs, so that the baseline loses no time there."""
+    """Yields after each step. AdamW is fused, which nanoGPT keeps for GPUs, so that the baseline loses no time."""
     matrices = [weight for weight in model.parameters() if weight.ndim == 2]
     norms = [weight for weight in model.parameters() if weight.ndim == 1]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": norms, "weight_decay": 0.0}]
