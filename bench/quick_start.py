@@ -1,6 +1,6 @@
 """The recipe of run/quick_start.sh beside nanoGPT's, with a row for each change between them, and its profile.
 
-    python bench/quick_start.py tinyshakespeare.txt                  # about a quarter of an hour
+    python bench/quick_start.py tinyshakespeare.txt                  # about twenty minutes
     python bench/quick_start.py book.txt --rows ends --seeds 1       # the baseline and the recipe alone
     python bench/quick_start.py book.txt --rows rates --rates 2e-3 4e-3 8e-3 --seeds 1
 
@@ -49,10 +49,10 @@ LARGE_QWEN = f"{SMALL_BATCH} {LARGE},num_key_value_heads=4,intermediate_size=384
 LARGE_GPT2 = f"{SMALL_BATCH} --config_overrides n_layer=4,n_embd=128,n_head=4"
 ADAMW = "--optimizer adamw --beta2 0.99 --lr 2e-3 --min_lr 2e-4"
 CHANGES = {
-    "This trainer, with a GPT-2 of that size": ("gpt2", f"{LARGE_GPT2} {ADAMW} --max_steps 200"),
-    "Muon at 0.01": ("gpt2", f"{LARGE_GPT2} --max_steps 140"),
-    "Qwen3's architecture": ("qwen3", f"{LARGE_QWEN} --max_steps 115"),
-    "Two layers of 64": ("qwen3", f"{SMALL_BATCH} --max_steps 420"),
+    "This trainer, with a GPT-2 of that size": ("gpt2", f"{LARGE_GPT2} {ADAMW} --max_steps 175"),
+    "Muon at 0.01, and a `--beta2` of 0.95": ("gpt2", f"{LARGE_GPT2} --max_steps 120"),
+    "Qwen3's architecture": ("qwen3", f"{LARGE_QWEN} --max_steps 95"),
+    "Two layers of 64, with an MLP of 128": ("qwen3", f"{SMALL_BATCH} --max_steps 400"),
     "24 windows a step": ("qwen3", COSINE),
 }
 PARTS = {
@@ -166,11 +166,11 @@ def compare(scratch: Path, options: argparse.Namespace) -> None:
 
     print("| | Steps | Seconds | Times as fast | `valid_loss` (min to max) |\n|---|---:|---:|---:|---:|")
     print_row(FIRST, baseline, baseline)
-    if options.rows != "ends":
+    if options.rows in ("all", "rates"):
         for rate in options.rates:
             runs = [BaselineRun(folder, BASELINE_STEPS, rate, seed).finish() for seed in seeds]
             print_row(f"At a rate of {rate:g}", runs, baseline)
-    if options.rows == "all":
+    if options.rows in ("all", "changes"):
         runs = [BaselineRun(folder, BASELINE_STEPS // 8, SHORT_RATE, seed).finish() for seed in seeds]
         print_row(f"An eighth of the steps, at {SHORT_RATE:g}", runs, baseline)
         for name, (family, changes) in CHANGES.items():
@@ -188,7 +188,7 @@ def main() -> None:
     parser.error = common.fail  # type: ignore[method-assign]
     parser.add_argument("book")
     parser.add_argument("--seeds", type=int, default=3, help="how many")
-    parser.add_argument("--rows", choices=("all", "rates", "ends"), default="all")
+    parser.add_argument("--rows", choices=("all", "rates", "changes", "ends"), default="all")
     parser.add_argument("--rates", type=float, nargs="+", default=[BEST_RATE], help="further rates for the baseline")
     options = parser.parse_args()
     common.require(options.seeds > 0 and min(options.rates) > 0, "--seeds and --rates must be above 0")

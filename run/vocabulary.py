@@ -51,7 +51,7 @@ def _small_model(model_type: str, tokenizer: Any, positions: int) -> Any:
     """The config of a model that learns a book in seconds. The trainer's --config_overrides changes its shape."""
     shape = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 2, "max_position_embeddings": positions}
     if model_type != "gpt2":
-        shape |= {"intermediate_size": 192, "num_key_value_heads": 2, "head_dim": 32}
+        shape |= {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 32}
     end = tokenizer.eos_token_id
     config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer), bos_token_id=end, eos_token_id=end, **shape)
     vars(config).pop("layer_types", None)  # derived again on loading; saved, it would pin the number of layers
