@@ -1,6 +1,7 @@
 """Run the trainers beside what people would otherwise use, and print Markdown tables.
 
-python bench/compare.py                 # everything, with no network: random weights of the real shapes
+python bench/compare.py                 # every job, with no network: random weights of the real shapes
+python bench/compare.py --compile       # with every contender compiled
 python bench/compare.py retrieval --encoder sentence-transformers/all-MiniLM-L6-v2 --pairs train.jsonl
 PRECISION=fp32 python bench/compare.py  # also where the hardware has bf16
 TINY=1 python bench/compare.py          # a rehearsal on tiny models
@@ -11,6 +12,7 @@ import importlib
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import race
@@ -23,9 +25,10 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", default=SUITES, help=f"any of {', '.join(SUITES)}")
-    rounds, steps = (3, 3) if race.ON_GPU else (1 if race.TINY else 4, 1)
-    parser.add_argument("--rounds", type=int, default=rounds, help="timed turns of each contender")
-    parser.add_argument("--steps", type=int, default=steps, help="steps in a turn")
+    parser.add_argument("--rounds", type=int, default=1 if race.TINY else 3, help="timed turns of each contender")
+    parser.add_argument("--steps", type=int, default=3 if race.ON_GPU else 1, help="steps in a turn")
+    parser.add_argument("--compile", action="store_true", help="compile every contender")
+    parser.add_argument("--operations", action="store_true", help="count a step's operations, in one more step")
     parser.add_argument("--encoder", help="a BERT-like model for the retrieval suite")
     parser.add_argument("--pairs", help="JSON Lines with query and positive, for the retrieval suite")
     parser.add_argument("--only", default="", help="run only the tables whose title holds this")
@@ -35,14 +38,18 @@ def main() -> None:
     ceiling = race.ceiling()
     print(race.setting())
     print(f"Ceiling: {ceiling / 1e9:,.0f} GFLOP/s in a large matrix product. docs/benchmarks.md explains the columns")
-    ran = []
+    start, summary, failed = time.monotonic(), [], False
     with tempfile.TemporaryDirectory() as scratch:
         for suite in options.suites:
             for contest in importlib.import_module(suite).races(options, Path(scratch)):
                 if options.only in contest.title:
-                    ran.append(race.report(contest, options.rounds, options.steps, ceiling))
-    race.common.require(ran, f"no table's title holds {options.only!r}; docs/benchmarks.md has the titles")
-    sys.exit(0 if all(ran) else 1)
+                    results = race.measure(contest.contenders, options.rounds, options.steps, options.operations)
+                    print(f"\n{race.table(contest, results, ceiling)}", flush=True)
+                    summary.append(race.summary_row(contest, results, ceiling))
+                    failed |= any(result.error for result in results)
+    race.common.require(summary, f"no table's title holds {options.only!r}; docs/benchmarks.md has the titles")
+    print("", race.SUMMARY, *summary, f"\nThat took {(time.monotonic() - start) / 60:.1f} minutes.", sep="\n")
+    sys.exit(1 if failed else 0)
 
 
 if __name__ == "__main__":

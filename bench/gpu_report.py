@@ -26,10 +26,10 @@ PYTEST = ["-m", "pytest", "tests/test_cuda.py", "-v", "--tb=short", "--no-header
 PARTS = {
     "memory": (1.0, ["bench/one_gpu.py"]),
     "tests": (1.3, [*PYTEST, "-k", "not compile"]),
-    "retrieval": (1.0, ["bench/compare.py", "retrieval"]),
-    "spans": (1.0, ["bench/compare.py", "spans"]),
-    "pixels": (0.5, ["bench/compare.py", "pixels"]),
-    "pretraining": (2.7, ["bench/compare.py", "pretraining"]),
+    "retrieval": (1.0, ["bench/compare.py", "retrieval", "--operations"]),
+    "spans": (1.0, ["bench/compare.py", "spans", "--operations"]),
+    "pixels": (0.5, ["bench/compare.py", "pixels", "--operations"]),
+    "pretraining": (2.7, ["bench/compare.py", "pretraining", "--compile"]),
     "compiled_tests": (2.0, [*PYTEST, "-k", "compile"]),
 }
 

@@ -21,7 +21,7 @@ def main() -> None:
         pairs = zip(stand_ins.texts(BATCH, 600, 0), stand_ins.texts(BATCH, 1200, 1), strict=True)
         (scratch / "pairs.jsonl").write_text("".join(json.dumps({"query": q, "positive": p}) + "\n" for q, p in pairs))
         shared = {
-            "model_name_or_path": stand_ins.model_folder(scratch / "bert", race.sized(BertConfig())),
+            "model_name_or_path": stand_ins.model_folder(scratch / "bert", stand_ins.sized(BertConfig())),
             "from_scratch": True,
             "train_data": scratch / "pairs.jsonl",
             "cache_dir": scratch,

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import stand_ins
-from race import ON_GPU, TINY, Contender, Race, ours, sized
+from race import ON_GPU, TINY, Contender, Race, ours
+from stand_ins import sized
 from transformers import GPT2Config
 
 LENGTH, SIDE = (32 if TINY else 529), 24  # patches of a strip, and pixels along a patch
@@ -24,11 +25,12 @@ def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
         "max_seq_length": LENGTH,
         "batch_size": BATCH,
         "sub_size": MICRO_BATCH,
+        "compile": options.compile,
     }
     contenders = []
     for head in ("plain", "columns"):
         flags = shared | {"head": head, "output_dir": scratch / f"pixels-{head}"}
-        contenders.append(Contender(f"latent_gpt2.py --head {head}", ours, ("latent_gpt2", flags)))
+        contenders.append(Contender(f"latent_gpt2.py --head {head}", ours, ("latent_gpt2", flags), options.compile))
     width, patches = config.n_embd, BATCH * LENGTH
     flops = 6 * patches * (config.n_layer * (12 * width + LENGTH) + 2 * SIDE**2) * width  # with the plain head
-    yield Race("Pixels, GPT-2 124M", "patches", patches, flops, contenders)
+    yield Race("Pixels, plain head", "patches", patches, flops, contenders)

@@ -10,13 +10,14 @@ import numpy as np
 import stand_ins
 import torch
 import torch.nn.functional as F
-from race import DEADLINE, DEVICE, DTYPE, ON_GPU, TINY, Contender, Race, Tick, autocast, common, ours, sized
+from race import DEVICE, DTYPE, ON_GPU, TINY, Contender, Race, Tick, autocast, common, ours
+from stand_ins import sized
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GPT2Config
 
 CONFIG = sized(GPT2Config(embd_pdrop=0, resid_pdrop=0, attn_pdrop=0, use_cache=False))
 BLOCK = 64 if TINY else 1024
-MICRO_BATCH, BATCH = (16, 128) if ON_GPU else (1, 2)
+MICRO_BATCH, BATCH = (16, 128) if ON_GPU else (1, 1)
 
 
 class Block(nn.Module):
@@ -104,26 +105,20 @@ def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
         "max_steps": 10_000,
         "block_size": BLOCK,
         "global_batch_size": BATCH,
+        "micro_batch_size": MICRO_BATCH,
+        "compile": options.compile,
     }
 
-    def arm(mode: str, compiled: bool, micro_batch: int) -> Contender:
-        flags = shared | {"dropout_mode": mode, "compile": compiled, "micro_batch_size": micro_batch}
-        flags["output_dir"] = scratch / f"gpt2-{mode}-{compiled}"
-        name = f"gpt2_pretrain.py {mode}" + (" --compile" if compiled else "")
-        return Contender(name, ours, ("gpt2_pretrain", flags), compiled)
+    def arm(mode: str) -> Contender:
+        flags = shared | {"dropout_mode": mode, "output_dir": scratch / f"gpt2-{mode}"}
+        return Contender(f"gpt2_pretrain.py --dropout_mode {mode}", ours, ("gpt2_pretrain", flags), options.compile)
 
     width, layers, tokens = CONFIG.n_embd, CONFIG.n_layer, BATCH * BLOCK
     flops = 6 * tokens * (layers * (12 * width + BLOCK) + CONFIG.vocab_size) * width
     contenders = [
-        arm("none", True, MICRO_BATCH),
-        arm("none", False, MICRO_BATCH),
-        Contender("nanoGPT-style, compiled", nano, (), compiled=True),
-        Contender("Trainer, not compiled", trainer, (scratch, False)),
+        arm("none"),
+        Contender("nanoGPT-style", nano, (), compiled=True),
+        Contender("Trainer", trainer, (scratch, options.compile), options.compile),
     ]
-    if not DEADLINE:  # gpu_report.py has no time for it
-        contenders.append(Contender("Trainer, compiled", trainer, (scratch, True), compiled=True))
     yield Race("GPT-2 124M, no dropout", "tokens", tokens, flops, contenders)
-    # Larger passes than a CPU likes, since it is activations that AGD adds to. A GPU's recipe compiles.
-    settings = (False, True) if ON_GPU else (False,)
-    arms = [arm(mode, compiled, max(2, MICRO_BATCH)) for compiled in settings for mode in ("random", "agd")]
-    yield Race("GPT-2 124M, dropout 0.1", "tokens", tokens, flops, arms)
+    yield Race("GPT-2 124M, random dropout", "tokens", tokens, flops, [arm("random"), arm("agd")])

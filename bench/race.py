@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from stand_ins import TINY
 from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
 
@@ -30,7 +31,6 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 ON_GPU = DEVICE.type == "cuda"
 # These are in the environment, since every contender has a process of its own.
 PRECISION = os.environ.get("PRECISION", "auto")
-TINY = bool(os.environ.get("TINY"))  # a rehearsal, whose figures mean nothing
 DEADLINE = float(os.environ.get("DEADLINE", 0))  # in seconds since the epoch; gpu_report.py sets it
 DTYPE = common.pick_dtype(PRECISION, DEVICE)
 common.require(DTYPE != torch.float16, "PRECISION is auto, bf16 or fp32: the peers have no loss scaling")
@@ -43,6 +43,10 @@ class Contender(NamedTuple):
     train: Callable[..., None]  # takes a Tick, to be called after every step, and then `arguments`
     arguments: tuple[Any, ...]
     compiled: bool = False  # then its operations cannot be counted
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, compiled" if self.compiled else self.name
 
 
 class Race(NamedTuple):
@@ -69,15 +73,6 @@ class Counting(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.count += not operation.is_view and not re.search("empty|unsafe_view|profiler", operation.name())
         return operation(*args, **(kwargs or {}))
-
-
-def sized(config: Any) -> Any:
-    """The model's real shape, or a tiny one for a rehearsal."""
-    tiny = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 30_200}
-    tiny |= {"bos_token_id": 1, "eos_token_id": 1}
-    tiny |= {"intermediate_size": 32, "d_ff": 32, "d_kv": 8, "num_decoder_layers": 1}
-    config.update({name: value for name, value in tiny.items() if TINY and hasattr(config, name)})
-    return config
 
 
 def autocast() -> torch.autocast:
@@ -148,8 +143,7 @@ def measure(contenders: list[Contender], rounds: int, steps: int, count: bool = 
     context, processes, pipes = multiprocessing.get_context("forkserver"), [], []
     context.set_forkserver_preload(["torch", "transformers.modeling_utils"])
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # else an import that looks for a GPU would bar forks from it
-    starts_slowly = ON_GPU or any(contender.compiled for contender in contenders)  # a second batch may need a new graph
-    warm_up = max(steps, 2 if starts_slowly else 1)
+    warm_up = max(steps, 2) if ON_GPU else steps
 
     def answer(pipe: Any, seconds: float | None = None) -> Result:
         try:
@@ -209,26 +203,65 @@ def setting() -> str:
     )
 
 
-def report(race: Race, rounds: int, steps: int, peak_flops: float) -> bool:
-    """Print the table, and say whether every contender ran."""
-    results = measure(race.contenders, rounds, steps, count=True)
-    columns = ("Time, against the first", "Peak MB", "Of the ceiling", "Operations a step", "MFLOP an operation")
-    print(f"\n| {race.title} | {race.unit}/s (min to max) | {' | '.join(columns)} |\n|---|" + "---:|" * 6)
+def speed(race: Race, result: Result) -> str:
+    return spread([race.units / seconds for seconds in result.seconds])
+
+
+def ratios(result: Result, first: Result) -> list[float]:
+    """Of the times, round by round, since the machine drifts."""
+    return [mine / theirs for mine, theirs in zip(result.seconds, first.seconds, strict=False)]
+
+
+def share(race: Race, result: Result, peak_flops: float) -> str:
+    return f"{race.flops / statistics.median(result.seconds) / peak_flops:.0%}"
+
+
+def table(race: Race, results: list[Result], peak_flops: float) -> str:
+    """Every contender."""
+    columns = ["Time, against the first", "Peak MB", "Of the ceiling"]
+    if any(result.operations for result in results):
+        columns += ["Operations a step", "MFLOP an operation"]
+    lines = [row(race.title, f"{race.unit}/s (min to max)", *columns), "|---|" + "---:|" * (1 + len(columns))]
     for contender, result in zip(race.contenders, results, strict=True):
         if result.error:
-            print(f"| {contender.name} | FAILED: {result.error} |", flush=True)
+            lines.append(row(contender.label, f"FAILED: {result.error}"))
             continue
-        times, median = result.seconds, statistics.median(result.seconds)
-        speed = (
-            f"{figure(race.units / median)} ({figure(race.units / max(times))} to {figure(race.units / min(times))})"
-        )
-        ratios = [mine / first for mine, first in zip(times, results[0].seconds, strict=False)]  # the machine drifts
-        ratio = f"{statistics.median(ratios):.2f}" if ratios else ""
-        work = f"{result.operations:,} | {figure(race.flops / result.operations / 1e6)}" if result.operations else " | "
-        share = race.flops / median / peak_flops
-        print(f"| {contender.name} | {speed} | {ratio} | {result.peak_mb:,.0f} | {share:.0%} | {work} |", flush=True)
-    return not any(result.error for result in results)
+        cells = [speed(race, result), spread(ratios(result, results[0])), f"{result.peak_mb:,.0f}"]
+        cells.append(share(race, result, peak_flops))
+        if result.operations:
+            cells += [f"{result.operations:,}", figure(race.flops / result.operations / 1e6)]
+        lines.append(row(contender.label, *cells))
+    return "\n".join(lines)
+
+
+SUMMARY = """| Job | Ours, a second | Of the ceiling | Fastest other | Its time, against ours | Our MB | Its MB |
+|---|---:|---:|---|---:|---:|---:|"""
+
+
+def summary_row(race: Race, results: list[Result], peak_flops: float) -> str:
+    """The first contender beside the fastest of the others."""
+    if any(result.error for result in results):
+        return row(race.title, "FAILED")
+    first = results[0]
+    best = min(range(1, len(results)), key=lambda place: statistics.median(ratios(results[place], first)))
+    return row(
+        race.title,
+        f"{figure(race.units / statistics.median(first.seconds))} {race.unit}",
+        share(race, first, peak_flops),
+        race.contenders[best].label,
+        spread(ratios(results[best], first)),
+        f"{first.peak_mb:,.0f}",
+        f"{results[best].peak_mb:,.0f}",
+    )
+
+
+def row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def spread(values: list[float]) -> str:
+    return f"{figure(statistics.median(values))} ({figure(min(values))} to {figure(max(values))})" if values else ""
 
 
 def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"

@@ -11,11 +11,12 @@ import numpy as np
 import stand_ins
 import torch
 import torch.nn.functional as F
-from race import DEADLINE, DEVICE, DTYPE, ON_GPU, TINY, Contender, Race, Tick, autocast, common, ours, sized
+from race import DEVICE, DTYPE, ON_GPU, TINY, Contender, Race, Tick, autocast, common, ours
+from stand_ins import sized
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, AutoTokenizer, BertConfig
 
-BATCH, CHUNK = (2048, 256) if ON_GPU else (16 if TINY else 128, 8)
+BATCH, CHUNK = (2048, 256) if ON_GPU else (16 if TINY else 64, 8)
 LENGTH, SEED = 256, 42
 MINILM = sized(BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536))
 
@@ -116,15 +117,17 @@ def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
     # In bf16 a CPU's fused attention is the slower one. With dropout it has none, so the two are the same.
     attention = "eager" if not ON_GPU and DTYPE == torch.bfloat16 else "sdpa"
 
-    def contenders(dropout: float, compiled: bool = False) -> list[Contender]:
-        run = flags | {"dropout": dropout, "compile": compiled, "output_dir": scratch / f"pairs-{dropout}-{compiled}"}
-        settings, suffix = (name, pairs, dropout, attention, compiled), ", compiled" if compiled else ""
-        return [
-            Contender(f"grad_cache.py{suffix}", ours, ("grad_cache", run), compiled),
-            Contender(f"sentence-transformers{suffix}", sentence_transformers, settings, compiled),
-            Contender(f"GradCache's loop{suffix}", fixed_chunks, settings, compiled),
-        ]
-
     for dropout in (0.0, 0.1):
-        compiled = [] if DEADLINE else contenders(dropout, compiled=True)  # gpu_report.py has no time for them
-        yield Race(f"Retrieval, dropout {dropout}", "pairs", BATCH, flops, compiled + contenders(dropout))
+        run = flags | {"dropout": dropout, "compile": options.compile, "output_dir": scratch / f"pairs-{dropout}"}
+        settings = name, pairs, dropout, attention
+        # On a CPU, compiling gains it a tenth without dropout, and nothing with it.
+        compiled = options.compile or not (dropout or ON_GPU or TINY)
+        contenders = [
+            Contender("grad_cache.py", ours, ("grad_cache", run), options.compile),
+            Contender("sentence-transformers", sentence_transformers, (*settings, compiled), compiled),
+        ]
+        if not dropout:
+            contenders.append(
+                Contender("GradCache's loop", fixed_chunks, (*settings, options.compile), options.compile)
+            )
+        yield Race(f"Retrieval, dropout {dropout}", "pairs", BATCH, flops, contenders)

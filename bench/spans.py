@@ -7,7 +7,8 @@ from typing import Any
 
 import stand_ins
 import torch
-from race import DEADLINE, DEVICE, ON_GPU, TINY, Contender, Race, Tick, autocast, ours, sized
+from race import DEVICE, ON_GPU, TINY, Contender, Race, Tick, autocast, ours
+from stand_ins import sized
 from transformers import Adafactor, AutoModelForSeq2SeqLM, MT5Config, T5Config
 
 WINDOW, SOURCE, TARGET = 568, 512, 114
@@ -18,7 +19,7 @@ SHAPES = {
 }
 
 
-def stock(tick: Tick, config: Any, target_length: int, compiled: bool = False) -> None:
+def stock(tick: Tick, config: Any, target_length: int, compiled: bool) -> None:
     """Its batches cost nothing to make, and each source is as full as ours."""
     model = AutoModelForSeq2SeqLM.from_config(config).train()
     if config.model_type == "mt5":  # as from_pretrained leaves it
@@ -46,7 +47,7 @@ def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
     (scratch / "corpus.txt").write_text("\n".join(stand_ins.texts(1000, 150, 0)))
     for name, config in SHAPES.items():
         flags = {
-            "model_name_or_path": stand_ins.model_folder(scratch / name, config, sentinels=100),
+            "model_name_or_path": stand_ins.model_folder(scratch / name, config),
             "from_scratch": True,
             "train_data": scratch / "corpus.txt",
             "cache_dir": scratch / "cache",
@@ -54,22 +55,17 @@ def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
             "max_steps": 10_000,
             "global_batch_size": BATCH,
             "micro_batch_size": MICRO_BATCH,
+            "compile": options.compile,
         }
         width, inner = config.d_model, config.num_heads * config.d_kv
         mlp = (2 + config.is_gated_act) * width * config.d_ff
         layer = SOURCE * (6 * width * inner + mlp) + TARGET * (6 * width * inner + mlp)
         attention = 2 * inner * (SOURCE**2 + SOURCE * TARGET + TARGET**2 / 2)
         flops = 6 * BATCH * (config.num_layers * (layer + attention) + TARGET * width * config.vocab_size)
-        compiling = flags | {"compile": True, "output_dir": scratch / f"{name}-compiled"}
         contenders = [
-            Contender("t5_span.py, compiled", ours, ("t5_span", compiling), compiled=True),
-            Contender("t5_span.py", ours, ("t5_span", flags)),
-            Contender("stock, unpadded, compiled", stock, (config, TARGET, True), compiled=True),
-            Contender("stock, unpadded", stock, (config, TARGET)),
-            Contender("stock, padded to 512", stock, (config, 512)),
+            Contender("t5_span.py", ours, ("t5_span", flags), options.compile),
+            Contender("stock, unpadded", stock, (config, TARGET, options.compile), options.compile),
         ]
-        if name == "mT5-small":  # each takes over 5 GB
-            contenders = [one for one in contenders if one.name == "t5_span.py" or "unpadded" in one.name]
-        if DEADLINE:  # gpu_report.py has no time to compile these
-            contenders = [contender for contender in contenders if not contender.compiled]
+        if name == "t5-small":  # mT5's contenders take over 5 GB each
+            contenders.append(Contender("stock, padded to 512", stock, (config, 512, options.compile), options.compile))
         yield Race(f"{name}, no dropout", "corpus tokens", BATCH * WINDOW, flops, contenders)
