@@ -1,0 +1,107 @@
+"""Run a trainer's real `main` for two steps, on full-length stand-in data, with no weights and no files kept.
+
+It takes two, since DDP holds a second gradient during the first, and an optimiser has its state only in the second.
+"""
+
+import contextlib
+import importlib
+import io
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest.mock import Mock, patch
+
+import numpy as np
+import stand_ins
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common
+import grad_cache
+
+# Flags for each trainer, which outvote the command's: they concern the launch, or files that need not be here.
+OVERRIDES = {
+    "grad_cache": "",
+    "gpt2_pretrain": "--lambada_data=",
+    "t5_span": "--gpus 1 --show_training_ex 0 --monitor avg_train_loss",
+    "latent_gpt2": "--num_node 1 --num_gpu_per_node 1 --font_file= --best_save_freq 0",
+}
+SHARED_OVERRIDES = "--resume false --compile false --max_steps 3 --encoding utf-8"
+
+
+class Done(Exception):
+    """Ends `main`."""
+
+
+def full_batch(_: Any, step: int, cfg: Any) -> grad_cache.Batch:
+    """Distinct texts at full length, some a token short, since padding costs a mask. Negatives are only as given."""
+    queries = cfg.global_batch_size
+    passages = queries * (1 + (cfg.num_negatives if "num_negatives" in cfg.given else 0))
+
+    def texts(count: int, length: int) -> list[np.ndarray]:
+        return [np.full(length - index % 2, 3) for index in range(count)]
+
+    return grad_cache.Batch(texts(queries, cfg.q_len), texts(passages, cfg.d_len), [[row] for row in range(queries)])
+
+
+def write_data(trainer: str, scratch: Path) -> Path:
+    """Enough for several windows or strips. A batch that is larger than the data repeats it."""
+    if trainer == "grad_cache":
+        (scratch / "pairs.tsv").write_text("query\tpositive\na query\ta passage\n")
+        return scratch / "pairs.tsv"
+    (scratch / "corpus.txt").write_text("\n".join(stand_ins.texts(100, 150, 0)))
+    return scratch / "corpus.txt"
+
+
+def two_steps(script: str, flags: list[str], world: common.World, watch: Callable[[list[Any]], None]) -> None:
+    """`watch` gets the optimisers before the first step, and after each."""
+    trainer = importlib.import_module(Path(script).stem)
+    parse_flags, load_model, micro_batches = common.parse_flags, common.load_model, common.micro_batches
+    optimizers: list[Any] = []
+
+    def parse(*arguments: Any, **options: Any) -> Any:
+        cfg = parse_flags(*arguments, **options)
+        cfg.model_name_or_path = stand_ins.known_model(cfg.model_name_or_path, scratch)
+        cfg.train_data, cfg.valid_data, cfg.fields = [str(write_data(trainer.__name__, scratch))], [], []
+        cfg.cache_dir = cfg.output_dir = str(scratch)
+        return cfg
+
+    def load(cfg: Any, *arguments: Any, **options: Any) -> Any:
+        cfg.from_scratch = True
+        with world.device:
+            return load_model(cfg, *arguments, **options)
+
+    def join(cfg: Any, *_: Any, **__: Any) -> common.World:
+        return world._replace(dtype=common.pick_dtype(cfg.precision, world.device))
+
+    def attach(model: Any, theirs: list[Any], scaler: Any) -> None:
+        optimizers.extend(theirs)
+        watch(optimizers)
+
+    def after_step(step: int, **_: Any) -> None:
+        watch(optimizers)
+        if step == 2:
+            raise Done
+
+    stubs = {
+        "parse_flags": parse,
+        "load_model": load,
+        "join_ranks": join,
+        "micro_batches": lambda *arguments: micro_batches(*arguments)[-2:],  # a third would repeat the second
+        "Checkpoints": lambda *_, **__: Mock(step=0, progress={}, attach=attach),
+        "Log": lambda *_, **__: Mock(train=after_step),
+        "StopFlag": lambda: Mock(on_any_rank=lambda _: False),
+    }
+    overrides = f"{SHARED_OVERRIDES} {OVERRIDES[trainer.__name__]}".split()
+    with (
+        tempfile.TemporaryDirectory() as name,
+        patch.multiple(common, **stubs),
+        patch.object(grad_cache, "training_batch", full_batch),
+        patch.object(trainer, "export"),
+        patch.object(sys, "argv", [script, *flags, *overrides]),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.suppress(Done),
+    ):
+        scratch = Path(name)
+        trainer.main()
