@@ -26,7 +26,7 @@ def estimate(script: str, flags: list[str], ranks: int) -> Counter[Block]:
         ledger.keeping(),
         patch.object(common, "has_bf16", return_value=True),
         patch.dict(common.LOGITS_AT_ONCE, meta=common.LOGITS_AT_ONCE["cuda"]),
-        patch.object(gpt2_pretrain, "_head_loss_suits", return_value=True, create=True),  # it would need real values
+        patch.object(gpt2_pretrain, "_head_loss_suits", return_value=True),  # it would need real values
     ):
         two_steps(script, flags, common.World(0, ranks, device, torch.float32), ledger.watch)
     return ledger.at_peak()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -18,7 +19,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -37,10 +38,6 @@ def attention(
     """As in ATen's attention.cpp. Neither fused kernel keeps the scores, or a mask for their dropout."""
     if mask is None and query.dtype != torch.float32:
         return aten._scaled_dot_product_flash_attention(query, key, value, dropout, is_causal)[0]
-    if key.shape[1] != query.shape[1]:  # only flash attention lets heads share their keys
-        return aten.scaled_dot_product_attention.default.decompose(
-            query, key, value, mask, dropout, is_causal, **options
-        )
     if mask is not None:
         if mask.dtype == torch.bool:
             mask = torch.where(mask, 0.0, query.new_full((), -torch.inf))
@@ -95,7 +92,8 @@ class Casts:
         if not (tensor.is_leaf and tensor.requires_grad):
             return tensor.to(half) if tensor.is_floating_point() else tensor
         if tensor not in self.copies:
-            self.copies[tensor] = tensor.to(half)
+            with torch.enable_grad():  # a later use may need the gradient
+                self.copies[tensor] = tensor.to(half)
         return self.copies[tensor]
 
     @staticmethod
@@ -151,18 +149,41 @@ class Answers(TorchDispatchMode):
         return operation(*args, **kwargs)
 
 
+class KnownShapes(TorchDispatchMode):
+    """torch works out the shape of a meta result in Python, which is slow, and layers repeat the same questions."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: dict[str, Any] = {}
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        leaves = tree_leaves((args, kwargs))
+        on_device = not types and {leaf.is_meta for leaf in leaves if torch.is_tensor(leaf)} == {True}
+        reuses_storage = operation.is_view or operation._schema.is_mutable or "unsafe" in operation.name()
+        if reuses_storage or not on_device or operation.namespace != "aten":
+            return operation(*args, **kwargs)
+        layouts = [(leaf.shape, leaf.stride(), leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        key = str((operation, list(kwargs), layouts))
+        if key not in self.results:
+            self.results[key] = operation(*args, **kwargs)
+        return tree_map_only(Tensor, lambda like: like.new_empty_strided(like.shape, like.stride()), self.results[key])
+
+
 @contextmanager
 def meta_gpu(ranks: int) -> Iterator[torch.device]:
     """The device of rank 0 of `ranks`. DDP and FSDP allocate as usual, and send nothing."""
     register, scaler = DistributedDataParallel.register_comm_hook, torch.amp.GradScaler(enabled=False)
+    streams = SimpleNamespace(**vars(torch.cpu) | {"current_device": lambda: None})
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         with (
             cuda_kernels(),
+            KnownShapes(),
             Answers(),
             patch.object(DistributedDataParallel, "register_comm_hook", lambda ddp, *_: register(ddp, None, noop_hook)),
             patch("torch.amp.GradScaler", return_value=scaler),  # it holds only a few numbers
-            patch("torch.meta", torch.cpu, create=True),  # FSDP asks a device's module for streams
+            patch("torch.meta", streams, create=True),  # FSDP asks a device's module for streams
             # These checks need data, or a real device.
             patch("torch.nn.parallel.distributed._verify_param_shape_across_processes"),
             patch.object(dist.Logger, "set_runtime_stats_and_log"),

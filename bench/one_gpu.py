@@ -7,7 +7,7 @@ from pathlib import Path
 
 import race
 import stand_ins
-from transformers import BertConfig
+from gpu_memory import MB, estimate
 
 BATCH = 8 if race.TINY else 256
 TO_BEAT = {64: "about 9,000", 128: "about 18,000", -1: "38,012"}  # by --chunk_sizes
@@ -15,13 +15,14 @@ TO_BEAT = {64: "about 9,000", 128: "about 18,000", -1: "38,012"}  # by --chunk_s
 
 def main() -> None:
     print(f"grad_cache.py on bert-base's shape, {BATCH} pairs of 128 and 256 tokens. {race.setting()}\n")
-    print("| --chunk_sizes | Peak MB | Seconds a step | MB that users saw with another trainer |\n|" + "---:|" * 4)
+    columns = ("Peak MB", "Estimated MB of tensors", "Seconds a step", "MB that users saw with another trainer")
+    print(race.row("--chunk_sizes", *columns), "|" + "---:|" * 5, sep="\n")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         pairs = zip(stand_ins.texts(BATCH, 600, 0), stand_ins.texts(BATCH, 1200, 1), strict=True)
         (scratch / "pairs.jsonl").write_text("".join(json.dumps({"query": q, "positive": p}) + "\n" for q, p in pairs))
         shared = {
-            "model_name_or_path": stand_ins.model_folder(scratch / "bert", stand_ins.sized(BertConfig())),
+            "model_name_or_path": stand_ins.known_model("bert-base-uncased", scratch),
             "from_scratch": True,
             "train_data": scratch / "pairs.jsonl",
             "cache_dir": scratch,
@@ -33,10 +34,10 @@ def main() -> None:
         for chunk, to_beat in TO_BEAT.items():
             flags = shared | {"chunk_sizes": chunk, "output_dir": scratch / f"run{chunk}"}
             (result,) = race.measure([race.Contender("", race.ours, ("grad_cache", flags))], rounds=1, steps=2)
-            figures = (
-                f"FAILED: {result.error} |" if result.error else f"{result.peak_mb:,.0f} | {result.seconds[0]:.3f}"
-            )
-            print(f"| {chunk} | {figures} | {to_beat} |", flush=True)
+            guess = estimate("grad_cache.py", race.command_line(flags), ranks=1).total() / MB
+            peak = f"FAILED: {result.error}" if result.error else f"{result.peak_mb:,.0f}"
+            seconds = "" if result.error else f"{result.seconds[0]:.3f}"
+            print(race.row(str(chunk), peak, f"{guess:,.0f}", seconds, to_beat), flush=True)
             all_ran &= not result.error
     sys.exit(0 if all_ran else 1)
 

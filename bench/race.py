@@ -92,11 +92,14 @@ def peak_mb() -> float:
     return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
+def command_line(flags: dict[str, Any]) -> list[str]:
+    return [str(word) for name, value in (flags | {"precision": PRECISION}).items() for word in (f"--{name}", value)]
+
+
 def ours(tick: Tick, script: str, flags: dict[str, Any]) -> None:
     """The real script, held up after each step."""
     common.Log.train = lambda *_, **__: tick()  # type: ignore[method-assign]
-    flags = flags | {"precision": PRECISION}
-    sys.argv = [script, *(str(word) for name, value in flags.items() for word in (f"--{name}", value))]
+    sys.argv = [script, *command_line(flags)]
     importlib.import_module(script).main()
 
 

@@ -6,6 +6,7 @@ It takes two, since DDP holds a second gradient during the first, and an optimis
 import contextlib
 import importlib
 import io
+import json
 import sys
 import tempfile
 from collections.abc import Callable
@@ -45,13 +46,17 @@ def full_batch(_: Any, step: int, cfg: Any) -> grad_cache.Batch:
     return grad_cache.Batch(texts(queries, cfg.q_len), texts(passages, cfg.d_len), [[row] for row in range(queries)])
 
 
-def write_data(trainer: str, scratch: Path) -> Path:
-    """Enough for several windows or strips. A batch that is larger than the data repeats it."""
+def write_data(trainer: str, cfg: Any, scratch: Path) -> Path:
+    """A batch that is larger than the data repeats it."""
     if trainer == "grad_cache":
-        (scratch / "pairs.tsv").write_text("query\tpositive\na query\ta passage\n")
-        return scratch / "pairs.tsv"
-    (scratch / "corpus.txt").write_text("\n".join(stand_ins.texts(100, 150, 0)))
-    return scratch / "corpus.txt"
+        rows = [{"query": "a query", "positive": "a passage"}]  # `full_batch` takes their place
+    elif trainer == "t5_span":  # supervised rows, which can be longer than a corrupted window, and need a mask
+        sources = ("w0 " * max(1, cfg.source_max_token_len - 1 - index) for index in range(cfg.global_batch_size))
+        rows = [{"source": source, "target": "w1 " * cfg.target_max_token_len} for source in sources]
+    else:
+        rows = [{"text": text} for text in stand_ins.texts(100, 150, 0)]
+    (scratch / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return scratch / "rows.jsonl"
 
 
 def two_steps(script: str, flags: list[str], world: common.World, watch: Callable[[list[Any]], None]) -> None:
@@ -63,7 +68,7 @@ def two_steps(script: str, flags: list[str], world: common.World, watch: Callabl
     def parse(*arguments: Any, **options: Any) -> Any:
         cfg = parse_flags(*arguments, **options)
         cfg.model_name_or_path = stand_ins.known_model(cfg.model_name_or_path, scratch)
-        cfg.train_data, cfg.valid_data, cfg.fields = [str(write_data(trainer.__name__, scratch))], [], []
+        cfg.train_data, cfg.valid_data, cfg.fields = [str(write_data(trainer.__name__, cfg, scratch))], [], []
         cfg.cache_dir = cfg.output_dir = str(scratch)
         return cfg
 
@@ -98,7 +103,6 @@ def two_steps(script: str, flags: list[str], world: common.World, watch: Callabl
         tempfile.TemporaryDirectory() as name,
         patch.multiple(common, **stubs),
         patch.object(grad_cache, "training_batch", full_batch),
-        patch.object(trainer, "export"),
         patch.object(sys, "argv", [script, *flags, *overrides]),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.suppress(Done),

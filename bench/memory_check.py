@@ -1,0 +1,77 @@
+"""Check gpu_memory.py on a CPU: its estimate for each trainer, beside the peak that torch's allocator reports."""
+
+import itertools
+import sys
+from typing import Any
+from unittest.mock import patch
+
+import meta_gpu
+import torch
+import torch.distributed as dist
+from gpu_memory import MB, estimate
+from race import row
+from torch import Tensor
+from two_steps import common, two_steps
+
+TOLERANCE = 0.1
+# Narrow models, so that weights and activations both count. A CPU caps the retriever's chunks at 2,048 tokens.
+COMMANDS = (
+    "grad_cache.py --config_overrides hidden_size=192,intermediate_size=768,num_hidden_layers=6 --dropout 0"
+    " --batch_size 16 --chunk_sizes 8",
+    "gpt2_pretrain.py --config_overrides n_embd=128,n_head=2,n_layer=4 --dropout_mode agd --block_size 256"
+    " --global_batch_size 4 --micro_batch_size 2",
+    "t5_span.py --model_name google/mt5-large --source_max_token_len 256 --target_max_token_len 128"
+    " --config_overrides d_model=128,d_ff=352,num_heads=2,num_layers=4,num_decoder_layers=4,vocab_size=32128"
+    " --global_batch_size 8 --micro_batch_size 4",
+    "latent_gpt2.py --config_overrides n_embd=128,n_head=2,n_layer=4 --dropout 0 --batch_size 4 --sub_size 2",
+)
+
+
+def cpu_attention(query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """A CPU's fused kernel takes no dropout, and gives a bias no gradient."""
+    mask, dropout, *_ = *arguments, None, None
+    is_plain = dropout or (mask is not None and mask.requires_grad)
+    kernel = meta_gpu.aten.scaled_dot_product_attention.default.decompose if is_plain else meta_gpu.attention
+    return kernel(query, key, value, *arguments, **options)
+
+
+def estimated(script: str, flags: list[str]) -> int:
+    """With only those kernels fused that a CPU fuses, and its size for a tile of logits."""
+    with (
+        patch.dict(meta_gpu.FUSED, scaled_dot_product_attention=cpu_attention, clear=True),
+        patch.dict(common.LOGITS_AT_ONCE, cuda=common.LOGITS_AT_ONCE["cpu"]),
+    ):
+        return estimate(script, flags, ranks=1).total()
+
+
+def allocated(script: str, flags: list[str]) -> int:
+    """The peak of the same two steps on real tensors."""
+    world, pick = common.World(0, 1, torch.device("cpu"), torch.float32), common.pick_attention
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with (
+            # In bf16 a CPU would otherwise be given eager attention, which no GPU runs.
+            patch.object(common, "pick_attention", lambda cfg, config, _, length: pick(cfg, config, world, length)),
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile,
+        ):
+            two_steps(script, flags, world, lambda _: None)
+    finally:
+        dist.destroy_process_group()
+    events: Any = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    return max(itertools.accumulate(size for _, size in changes))
+
+
+def main() -> None:
+    print(row("Trainer", "Precision", "Estimated MB", "Allocated MB", "Error"), "|---|---|---:|---:|---:|", sep="\n")
+    errors = []
+    for command, precision in itertools.product(COMMANDS, ("fp32", "bf16")):
+        script, *flags = f"{command} --precision {precision}".split()
+        guess, truth = estimated(script, flags), allocated(script, flags)
+        errors.append(guess / truth - 1)
+        print(row(script, precision, f"{guess / MB:,.1f}", f"{truth / MB:,.1f}", f"{errors[-1]:+.1%}"), flush=True)
+    sys.exit(max(map(abs, errors)) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    main()
