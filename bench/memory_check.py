@@ -14,14 +14,14 @@ from torch import Tensor
 from two_steps import common, two_steps
 
 TOLERANCE = 0.1
-# Narrow models, so that weights and activations both count. A CPU caps the retriever's chunks at 2,048 tokens.
+# Narrow models, with their vocabularies shrunk to match. A CPU caps the retriever's chunks at 2,048 tokens.
 COMMANDS = (
-    "grad_cache.py --config_overrides hidden_size=192,intermediate_size=768,num_hidden_layers=6 --dropout 0"
-    " --batch_size 16 --chunk_sizes 8",
-    "gpt2_pretrain.py --config_overrides n_embd=128,n_head=2,n_layer=4 --dropout_mode agd --block_size 256"
-    " --global_batch_size 4 --micro_batch_size 2",
+    "grad_cache.py --config_overrides hidden_size=96,intermediate_size=384,num_hidden_layers=4,vocab_size=4096"
+    " --dropout 0 --batch_size 16 --chunk_sizes 8",
+    "gpt2_pretrain.py --config_overrides n_embd=128,n_head=2,n_layer=8,vocab_size=4096 --block_size 256"
+    " --dropout_mode agd --global_batch_size 4 --micro_batch_size 2",
     "t5_span.py --model_name google/mt5-large --source_max_token_len 256 --target_max_token_len 128"
-    " --config_overrides d_model=128,d_ff=352,num_heads=2,num_layers=4,num_decoder_layers=4,vocab_size=32128"
+    " --config_overrides d_model=128,d_ff=352,num_heads=2,num_layers=4,num_decoder_layers=4,vocab_size=4096"
     " --global_batch_size 8 --micro_batch_size 4",
     "latent_gpt2.py --config_overrides n_embd=128,n_head=2,n_layer=4 --dropout 0 --batch_size 4 --sub_size 2",
 )
@@ -44,8 +44,13 @@ def estimated(script: str, flags: list[str]) -> int:
         return estimate(script, flags, ranks=1).total()
 
 
+def note_the_time(_: Any) -> None:
+    with torch.profiler.record_function("between steps"):
+        pass
+
+
 def allocated(script: str, flags: list[str]) -> int:
-    """The peak of the same two steps on real tensors."""
+    """The peak of the same two steps on real tensors. Start-up does not count: it also draws and loads on the host."""
     world, pick = common.World(0, 1, torch.device("cpu"), torch.float32), common.pick_attention
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
@@ -54,12 +59,14 @@ def allocated(script: str, flags: list[str]) -> int:
             patch.object(common, "pick_attention", lambda cfg, config, _, length: pick(cfg, config, world, length)),
             torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile,
         ):
-            two_steps(script, flags, world, lambda _: None)
+            two_steps(script, flags, world, note_the_time)
     finally:
         dist.destroy_process_group()
     events: Any = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
     changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
-    return max(itertools.accumulate(size for _, size in changes))
+    start = min(event.start_ns() for event in events if event.name() == "between steps")
+    totals = itertools.accumulate(size for _, size in changes)
+    return max(total for (time, _), total in zip(changes, totals, strict=True) if time >= start)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import race
 import stand_ins
 from gpu_memory import MB, estimate
+from transformers import BertConfig
 
 BATCH = 8 if race.TINY else 256
 TO_BEAT = {64: "about 9,000", 128: "about 18,000", -1: "38,012"}  # by --chunk_sizes
@@ -22,7 +23,7 @@ def main() -> None:
         pairs = zip(stand_ins.texts(BATCH, 600, 0), stand_ins.texts(BATCH, 1200, 1), strict=True)
         (scratch / "pairs.jsonl").write_text("".join(json.dumps({"query": q, "positive": p}) + "\n" for q, p in pairs))
         shared = {
-            "model_name_or_path": stand_ins.known_model("bert-base-uncased", scratch),
+            "model_name_or_path": stand_ins.model_folder(scratch / "bert", stand_ins.sized(BertConfig())),
             "from_scratch": True,
             "train_data": scratch / "pairs.jsonl",
             "cache_dir": scratch,

@@ -28,11 +28,11 @@ def sized(config: Any) -> Any:
     return config
 
 
-def model_folder(folder: Path, config: Any) -> str:
+def model_folder(folder: Path, config: Any, words: int = WORDS) -> str:
     """A config and a tokenizer: enough for --from_scratch."""
     extra = [f"<extra_id_{index}>" for index in range(100)]
-    words = ["<pad>", "</s>", "<unk>", *(f"w{index}" for index in range(WORDS)), *extra]
-    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
+    pieces = ["<pad>", "</s>", "<unk>", *(f"w{index}" for index in range(words)), *extra]
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(pieces)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<pad>", eos_token="</s>", unk_token="<unk>"
@@ -43,8 +43,9 @@ def model_folder(folder: Path, config: Any) -> str:
 
 
 def known_model(name: str, scratch: Path) -> str:
-    """A folder in the place of a name in SHAPES. Any other model stands for itself."""
-    return model_folder(scratch / "model", sized(SHAPES[name])) if name in SHAPES and not Path(name).exists() else name
+    """A folder in the place of a name in SHAPES, with the words w0 to w9. Any other model stands for itself."""
+    is_known = name in SHAPES and not Path(name).exists()
+    return model_folder(scratch / "model", sized(SHAPES[name]), words=10) if is_known else name
 
 
 def texts(count: int, median_words: int, seed: int) -> list[str]:

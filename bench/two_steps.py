@@ -54,7 +54,7 @@ def write_data(trainer: str, cfg: Any, scratch: Path) -> Path:
         sources = ("w0 " * max(1, cfg.source_max_token_len - 1 - index) for index in range(cfg.global_batch_size))
         rows = [{"source": source, "target": "w1 " * cfg.target_max_token_len} for source in sources]
     else:
-        rows = [{"text": text} for text in stand_ins.texts(100, 150, 0)]
+        rows = [{"text": "w0 w1 w2 " * 5000}]
     (scratch / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return scratch / "rows.jsonl"
 
