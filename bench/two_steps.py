@@ -89,7 +89,7 @@ def two_steps(script: str, flags: list[str], world: common.World, watch: Callabl
         if step == 2:
             raise Done
 
-    stubs = {
+    stubs: dict[str, Any] = {
         "parse_flags": parse,
         "load_model": load,
         "join_ranks": join,
