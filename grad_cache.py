@@ -518,9 +518,9 @@ def _with_lists(row: Json) -> Json:
 
 
 def training_texts(cfg: Config) -> Iterator[_Texts]:
-    """The query, positives and negatives of each row of --train_data."""
-    columns = _Columns(cfg.fields)
-    for path in common.data_files(cfg.train_data, "--train_data", TABLES, ()):
+    """The query, positives and negatives of each row of --train_data, or without that of --valid_data."""
+    columns, flag_name = _Columns(cfg.fields), "--train_data" if cfg.train_data else "--valid_data"
+    for path in common.data_files(cfg.train_data or cfg.valid_data, flag_name, TABLES, ()):
         yield from _file_texts(path, cfg, columns)
     columns.require_found()
 

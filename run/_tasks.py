@@ -4,7 +4,6 @@ import heapq
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -94,9 +93,6 @@ def read_beir(folder: Path, split: str, encoding: str) -> Task:
 def read_pairs(cfg: grad_cache.Config) -> Task:
     """The trainer's files as a task: all their passages are the corpus, and a text is its own id."""
     flag_name = "--train_data" if cfg.train_data else "--valid_data"
-    if not cfg.train_data:
-        files = common.data_files(cfg.valid_data, flag_name, grad_cache.TABLES, ())
-        cfg = replace(cfg, train_data=[str(file) for file in files], valid_data=[])
     passages: dict[str, str] = {}
     grades: dict[str, dict[str, int]] = defaultdict(dict)
     for query, positives, negatives in grad_cache.training_texts(cfg):

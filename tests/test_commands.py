@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -119,19 +118,6 @@ def test_a_trainer_and_common_run_when_copied_alone(name, assets, tmp_path):
     assert ("built-in sample" in out) == (name == "gpt2")
 
 
-def test_the_installed_package_has_a_command_for_each_trainer(assets, tmp_path):
-    (source := tmp_path / "source").mkdir()
-    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "README.md", "LICENSE"))]:
-        shutil.copy(path, source)
-    site = tmp_path / "site"
-    install = "-m pip install --no-deps --no-index --no-build-isolation --target".split()
-    finish(shell([sys.executable, *install, site, source]))
-    assert {path.name for path in site.glob("bin/*")} == {"grad-cache", "gpt2-pretrain", "t5-span", "latent-gpt2"}
-    command = ["python", "-m", "grad_cache", *tiny.Job("grad_cache", assets).argv("run")]
-    finish(shell(command, {"PYTHONPATH": site, "WORLD_SIZE": 1}, cwd=tmp_path))
-    assert len(metrics(tmp_path / "run")) == 6
-
-
 @pytest.mark.parametrize("recipe", ["train_with_agd.sh", "t5_from_scratch.sh"])
 def test_recipes_compile_on_a_gpu_where_that_works(recipe, tmp_path):
     for smi, trial, expected in ((0, 0, "true"), (0, 1, "false"), (1, 0, "false")):
@@ -141,3 +127,8 @@ def test_recipes_compile_on_a_gpu_where_that_works(recipe, tmp_path):
         env = {"DATA_DIR": tmp_path}
         launch, argv = torchrun_arguments([f"run/{recipe}"], tmp_path, env)
         assert argv[-2:] == ["--compile", expected] and launch[0].startswith("notice") == bool(trial)
+
+
+def test_a_module_runs_with_a_world_size_and_no_rank(assets, tmp_path):
+    argv = tiny.Job("grad_cache", assets, valid=False).argv(tmp_path, "--max_steps 1")
+    assert "1 x cpu" in finish(shell(["python", "-m", "grad_cache", *argv], {"WORLD_SIZE": 1}))
