@@ -46,7 +46,6 @@ from typing import (
     NoReturn,
     TypeVar,
     get_args,
-    get_origin,
     get_type_hints,
 )
 
@@ -455,9 +454,9 @@ def _check_flags(cfg: Flags) -> None:
     for config in (Flags, type(cfg)):
         for name, hint in get_type_hints(config, include_extras=True).items():
             for kind in (hint, *get_args(hint)):  # it may stand in a union with None
-                if get_origin(kind) is Annotated:
-                    low, below = kind.__metadata__
-                    cfg.at_least(low, name, below)
+                match getattr(kind, "__metadata__", None):
+                    case (low, below):
+                        cfg.at_least(low, name, below)
     require(set(cfg.report_to) <= {"wandb", "tensorboard"}, "--report_to takes wandb, tensorboard or both")
     with or_fail(LookupError, "--encoding", "try utf-8, utf-16, gb18030 or cp1252"):
         "".encode(cfg.encoding)
@@ -1249,7 +1248,7 @@ def load_tokenizer(cfg: Flags, config: Any) -> Any:
 def require_embedded(tokenizer: Any, ids: list[int]) -> None:
     """A tokenizer may have added tokens that the model lacks, as long as no text holds them."""
     if max(ids, default=0) >= getattr(tokenizer, "table_size", math.inf):
-        fail(f"the data holds {tokenizer.decode(max(ids))!r}, for which the model has no embedding; remove it")
+        fail(f"the data holds {tokenizer.convert_ids_to_tokens(max(ids))!r}, which the model lacks; remove it")
 
 
 def tokenizer_key(tokenizer: Any) -> str:

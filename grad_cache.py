@@ -173,8 +173,10 @@ def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk, normalize:
     """The states (C, T, D) pooled to vectors (C, D)."""
     (C, T), device = chunk.ids.shape, chunk.ids.device
     mask = torch.arange(T, device=device) < chunk.lengths[:, None]  # (C, T)
+    # A causal model never sees the padding on its right, and a mask would bar it from flash attention.
+    needs_mask = chunk.padded and getattr(model, "sees_ahead", True)
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        states = model(input_ids=chunk.ids, attention_mask=mask.long() if chunk.padded else None).last_hidden_state
+        states = model(input_ids=chunk.ids, attention_mask=mask.long() if needs_mask else None).last_hidden_state
     states = states.to(torch.promote_types(states.dtype, torch.float32))  # in half precision, scores would tie
     if pooling == "mean":
         pooled = (states * mask[..., None]).sum(dim=1) / chunk.lengths[:, None]
@@ -501,7 +503,8 @@ def _file_texts(path: Path, cfg: Config, columns: _Columns) -> Iterator[_Texts]:
     values = _column_values(path, cfg.encoding)
     if not cfg.is_resuming and all(entry.role == "negative" for entry in columns.named):
         _refuse_mistakes(path, values)
-    columns.unused = "hard_negatives" if all(map(_holds_ids, values["hard_negatives"])) else ""
+    hard = "hard negatives" if "hard negatives" in values else "hard_negatives"
+    columns.unused = hard if all(map(_holds_ids, values[hard])) else ""
     if common.holds_rows(path, cfg.encoding):
         rows = columns.rows(path, cfg.encoding)
     elif columns.named:
@@ -831,6 +834,8 @@ def _add_adapters(model: Any, rank: int) -> None:
     settings = {"r": rank, "lora_alpha": 2 * rank, "fan_in_fan_out": Conv1D in kinds.values()}
     config = peft.LoraConfig(target_modules=layers, base_model_name_or_path=model.name_or_path, **settings)
     peft.inject_adapter_in_model(config, model)
+    for module in model.modules():
+        module.cast_input_dtype_enabled = False  # or peft copies each input to fp32, for autocast to copy it back
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -872,6 +877,10 @@ def build_model(cfg: Config, config: Any, world: World) -> Any:
         model.pooler.requires_grad_(False)  # BERT's; no vector of ours comes from it
     if cfg.lora_rank:
         _add_adapters(model, cfg.lora_rank)
+    for name, module in model.named_modules():
+        # In BERT's family, autocast would keep a copy of attention's input for each of query, key and value.
+        if name.endswith("attention.self") and world.dtype != torch.float32:
+            module.register_forward_pre_hook(lambda _, inputs: inputs and (inputs[0].to(world.dtype), *inputs[1:]))
     layers, width = nn.Sequential(), config.hidden_size
     for path in source_of(cfg).paths("Dense"):
         layers.append(_dense_layer(cfg, path, width))
@@ -882,10 +891,13 @@ def build_model(cfg: Config, config: Any, world: World) -> Any:
         length = min(max(cfg.q_len, cfg.d_len), 8192)  # longer would be slow, and `_positions` has checked the limit
         ids = torch.full((1, length), config.vocab_size - 1, device=world.device)
         chunk = Chunk(ids[0, :1], ids, torch.tensor([length], device=world.device))
-        width = embed(model, cfg.pooling, world.dtype, chunk).shape[1]
+        first = embed(model, "cls", world.dtype, chunk)
+        ids[0, 1:] = 0  # a causal model's first state does not depend on these
+        model.sees_ahead = bool((embed(model, "cls", world.dtype, chunk) != first).any())
+    width = first.shape[1]
     require(max(cfg.matryoshka_dims, default=0) <= width, f"--matryoshka_dims must be at most the model's {width}")
     cfg.matryoshka_dims = sorted(set(cfg.matryoshka_dims) - {width})  # the whole vector is always trained
-    if cfg.pooling == "cls" and any(getattr(module, "is_causal", False) for module in model.modules()):
+    if cfg.pooling == "cls" and not model.sees_ahead:
         say("notice: a decoder's first token sees none of the text after it; --pooling last suits it")
     # A chunk adds to its own tokens' rows alone. Filling a multilingual table for each would take 40% of a CPU's step.
     model.get_input_embeddings().sparse = world.device.type == "cpu"

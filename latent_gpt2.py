@@ -1042,8 +1042,6 @@ def evaluate(model: Any, train: Strips, valid: Strips, step: int, cfg: Config, w
         else:
             more, sections = continuations(model, strips, reader, train.words, cfg)
     model.train()
-    if train.counts[" "] < train.characters / 20:  # a script without spaces, such as Chinese, has no words to score
-        more = {name: score for name, score in more.items() if name not in ("real_words", "distinct_words")}
     image = picture(sections, cfg.pixels_per_patch)
     common.on_rank_zero(save_picture)(image, Path(cfg.output_dir, "pictures", f"step_{step:06d}.png"))
     return scores | more | {"picture": np.asarray(image)}

@@ -324,6 +324,9 @@ def plain_encoder(tokenizer: Any) -> _Encoder:
     for token in spec["added_tokens"]:
         token["special"] = bool(token["special"] or special.fullmatch(token["content"]))
     if spec["model"]["type"] == "Unigram":
+        for token in spec["added_tokens"]:
+            if special.fullmatch(token["content"]):  # renamed with its piece, or the ids of later ones would shift
+                token["content"] = f"\0{token['id']}"
         for index, piece in enumerate(spec["model"]["vocab"]):
             if special.fullmatch(piece[0]):
                 piece[0] = f"\0{index}"

@@ -123,11 +123,11 @@ def test_labels_and_ids_are_refused_by_the_file_and_fields_insist(name, assets, 
 @pytest.mark.parametrize("hard", [["D12", "D15"], [12, 15], "doc-7", ["red fish", "b"], ["D12", "cat"]])
 def test_hard_negatives_are_ignored_where_they_are_all_ids(name, hard, assets, tmp_path, capsys):
     row = {"query": "cat", "positive": "dog", "negative": "tree", "hard_negatives": hard}
-    content = json.dumps(row) if name == "a.jsonl" else f'{",".join(row)}\ncat,dog,tree,"{hard}"'
+    content = json.dumps(row) if name == "a.jsonl" else f'Query,Positive,Negative,Hard Negatives\ncat,dog,tree,"{hard}"'
     ((_, _, negatives),) = pairs(assets, put(tmp_path / name, content))
     are_ids = hard[-1] not in ("b", "cat")
     assert len(negatives) == (1 if are_ids else 3) and "tree" in negatives
-    assert ("ignored ['hard_negatives']" in capsys.readouterr().out) == are_ids
+    assert ("ignored ['hard" in capsys.readouterr().out) == are_ids
 
 
 @pytest.mark.parametrize("cell", ["['a cat', 'a dog']", "['a cat'\n 'a dog']", '[""a cat"", ""a dog""]'])

@@ -87,7 +87,7 @@ def test_pixars_geometry_runs(assets, tmp_path):
     assert len(metrics(tmp_path / "run")) == 1
 
 
-def test_a_script_without_spaces_gets_a_template_for_each_character_and_no_score_of_words(assets, tmp_path):
+def test_each_character_gets_a_template(assets, tmp_path):
     frequent = "".join(random.Random(0).choices("abcdefgh", k=300))
     (tmp_path / "train.txt").write_text(frequent + "Z")
     (tmp_path / "valid.txt").write_text(frequent[:99] + "Z")
@@ -98,7 +98,7 @@ def test_a_script_without_spaces_gets_a_template_for_each_character_and_no_score
     assert f"takes --templates {needed}\n" in job.run(tmp_path / "few", flags, "--templates", needed - 1, *data).out
     assert "too few" not in job.run(tmp_path / "run", flags, "--templates", needed, *data).out
     (scores,) = metrics(tmp_path / "run", "legibility")
-    assert scores["bits_per_char"] < np.log2(needed) + 0.5 and not {"real_words", "distinct_words"} & set(scores)
+    assert scores["bits_per_char"] < np.log2(needed) + 0.5
 
 
 @pytest.mark.parametrize("flags", [(False, False), (True, False), (True, True)])

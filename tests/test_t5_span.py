@@ -307,3 +307,10 @@ def test_targets_that_cannot_be_spelled_are_judged_by_themselves_and_never_match
             return torch.zeros(batch.target.numel()), batch.target.flatten()
 
     assert t5_span.evaluate(Oracle(), data, data.cfg, world)["exact_match"] == 0.5
+
+
+@pytest.mark.parametrize("name", ["t5", "mt5"])
+def test_a_token_that_a_user_added_keeps_its_id(name, assets):
+    tokenizer = AutoTokenizer.from_pretrained(assets / name)
+    tokenizer.add_tokens(["<hl>"])
+    assert t5_span.plain_encoder(tokenizer)(["a <hl> cat"]) == [tokenizer.encode("a <hl> cat")[:-1]]
