@@ -33,6 +33,8 @@ def free_port():
 def rank_main(root, script, argv, env, logs, rank, prelude):
     os.environ.update(env)
     sys.path.insert(0, str(root))
+    if root != ROOT:
+        del sys.modules["common"]  # the server has imported today's
     torch.set_num_threads(1)
     for number, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{logs}/{name}", os.O_WRONLY | os.O_APPEND), number)

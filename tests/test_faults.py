@@ -1,4 +1,4 @@
-"""Each fault ends in an exact continuation or a clear message, for every trainer."""
+"""Each fault ends in an exact continuation or a clear message. What common.py alone handles is tried once."""
 
 import os
 import random
@@ -88,12 +88,14 @@ def test_under_torchrun_a_dead_rank_restarts_and_sigterm_saves(job, unbroken, tm
     assert_same_bits(unbroken, tmp_path / "run")
 
 
+@pytest.mark.parametrize("job", ["gpt2", "grad_cache"], indirect=True)
 def test_when_a_rank_dies_the_other_leaves_by_itself(job, tmp_path):
     running = job.start(tmp_path, FLAGS, ranks=2, prelude=at_step(3, KILL, [1]))
     wait_until(lambda: not running.running, 60)
     assert running.processes[0].exitcode > 0 and saved(tmp_path) == [2]
 
 
+@pytest.mark.parametrize("job", ["t5"], indirect=True)
 def test_a_full_disk_loses_no_checkpoint(job, unbroken, tmp_path):
     full = at_step(4, "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))")
     job.start(tmp_path, FLAGS, "--keep_checkpoints", 1, ranks=2, prelude=full).refuses(
@@ -104,6 +106,7 @@ def test_a_full_disk_loses_no_checkpoint(job, unbroken, tmp_path):
     assert_same_bits(unbroken, tmp_path)
 
 
+@pytest.mark.parametrize("job", ["t5"], indirect=True)
 def test_a_damaged_checkpoint_is_passed_over(job, unbroken, tmp_path):
     job.start(tmp_path, FLAGS, ranks=2, prelude=at_step(5, KILL)).is_killed()
     newest = tmp_path / "checkpoints/step_000004/state.pt"
@@ -128,6 +131,7 @@ def test_nan_on_one_rank_stops_all_before_the_update(job, unbroken, tmp_path):
     assert_same_bits(unbroken, tmp_path)
 
 
+@pytest.mark.parametrize("job", ["gpt2"], indirect=True)
 def test_a_second_job_is_refused_the_folder(job, unbroken, tmp_path):
     go = tmp_path / "go"
     first = job.start(

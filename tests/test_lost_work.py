@@ -21,6 +21,7 @@ def send(*names):
 HEEDING = "import signal\nsignal.signal(2, signal.default_int_handler), signal.signal(1, signal.SIG_DFL)\n"
 
 
+@pytest.mark.parametrize("job", ["gpt2"], indirect=True)
 def test_ctrl_c_a_hangup_and_a_dead_pipe_save(job, tmp_path):
     dead_pipe = "os.dup2((pipe := os.pipe())[1], 1), os.close(pipe[0]), "
     for step, action in enumerate([send("SIGINT"), send("SIGHUP"), dead_pipe + send("SIGTERM")], 1):
@@ -53,6 +54,7 @@ def test_a_real_terminal(launcher, ending, assets, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["final", "best"])
+@pytest.mark.parametrize("job", ["gpt2"], indirect=True)
 def test_a_model_from_elsewhere_is_not_replaced(name, job, tmp_path):
     shutil.copytree(job.model, tmp_path / name)
     job.start(tmp_path, "--resume").refuses("--output_dir", "from elsewhere")
@@ -75,6 +77,7 @@ pathlib.Path.rename = planted
     assert (tmp_path / "best/model.safetensors").read_bytes() == older and not list(tmp_path.glob("*.being-replaced"))
 
 
+@pytest.mark.parametrize("job", ["gpt2"], indirect=True)
 def test_a_resume_keeps_rows_after_a_blank_line_and_an_export_keeps_the_flags(job, tmp_path):
     job.run(tmp_path, "--max_steps 3 --seed 5")
     rows, run = metrics(tmp_path), (tmp_path / "run.json").read_text()

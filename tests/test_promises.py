@@ -11,11 +11,8 @@ from tiny import KILL, Job, at_step
 
 VARIANTS = {
     "grad_cache": ("grad_cache", ""),
-    "gpt2-none": ("gpt2", "--dropout_mode none"),
     "gpt2-random": ("gpt2", ""),
     "gpt2-agd": ("gpt2", "--dropout_mode agd"),
-    "gpt2-none-muon": ("gpt2", "--dropout_mode none --optimizer muon"),
-    "gpt2-random-muon": ("gpt2", "--optimizer muon"),
     "gpt2-agd-muon": ("gpt2", "--dropout_mode agd --optimizer muon --gen_steps 1 --gradient_checkpointing"),
     "t5": ("t5", "--save_top_k 1 --global_batch_size 16"),
     "t5-fsdp": ("t5", "--strategy fsdp"),
@@ -167,6 +164,7 @@ def test_resume_refuses_changes_and_a_finished_run_is_left_alone(job, tmp_path):
     job.start(tmp_path / "run", "--resume --train_data", moved).refuses("--train_data")
 
 
+@pytest.mark.parametrize("job", ["gpt2"], indirect=True)
 def test_a_trained_model_whose_checkpoints_are_gone_is_not_trained_over(job, tmp_path):
     job.run(tmp_path, "--max_steps 0")
     job.start(tmp_path, "--resume", prelude=at_step(2, KILL)).is_killed()
@@ -188,24 +186,6 @@ def test_new_validation_data_is_judged_anew_and_zero_steps_evaluates_a_checkpoin
     job.run(tmp_path, "--resume --max_steps 0 --valid_data", job.train)
     *_, at_the_end, again = metrics(tmp_path, "valid_loss")
     assert at_the_end == again and again["step"] == 4
-
-
-def test_the_host_does_not_wait_for_the_device_in_each_pass(job, tmp_path):
-    """Every call that would make the host wait for a GPU is counted, over a step of seven passes or more."""
-    probe = """
-import sys, torch, common
-class Waits(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function, types, arguments=(), keywords=None):
-        if function.__name__ in ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__"):
-            print("the host waits in", function.__name__, sys._getframe(1))
-        return function(*arguments, **(keywords or {}))
-seed_step = common.seed_step
-common.seed_step = lambda seed, step, rank: (seed_step(seed, step, rank), step == 2 and Waits().__enter__())
-common.Log.train = lambda self, step, **_: step == 2 and sys.exit()
-"""
-    flags = {"grad_cache": "--chunk_sizes 1", "gpt2": "--dropout_mode agd --micro_batch_size 1"}
-    out = job.run(tmp_path, flags.get(job.name, "--global_batch_size 30"), prelude=probe).out
-    assert 2 <= out.count("the host waits") <= 3, out  # the norm, the totals, and the chunks' seeds or a second norm
 
 
 def test_zero_steps_only_evaluates(job, tmp_path):

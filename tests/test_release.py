@@ -122,7 +122,7 @@ def code_of(release, prelude=""):
 
 
 STOP = at_step(3, "os.kill(os.getpid(), signal.SIGTERM)")
-PASSES = {"grad_cache": ["--chunk_sizes", 3, 2]}  # these are never recalled
+PASSES = {"grad_cache": ["--chunk_sizes", 5, 4]}  # these are never recalled
 
 
 def assert_goes_on(job, release, folder, *flags, repeated=False):

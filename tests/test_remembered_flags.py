@@ -14,7 +14,7 @@ import gpt2_pretrain
 import grad_cache
 import t5_span
 
-PASSES = {"grad_cache": "--chunk_sizes 3 2"}  # not recalled, and they decide the dropout masks
+PASSES = {"grad_cache": "--chunk_sizes 5 4"}  # not recalled, and they decide the dropout masks
 
 
 def test_the_folder_is_enough_also_elsewhere_and_for_a_checkpoint_alone(job, assets, tmp_path):
