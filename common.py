@@ -495,6 +495,8 @@ def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | 
     given = {name: value for name, value in vars(parser.parse_args(argv, unset)).items() if value is not None}
     folder = given.get("output_dir") or config(**given).output_dir
     begun_in, saved = _saved_flags(folder) if given.get("resume") else (None, {})
+    if given.get("resume") and not saved:
+        say(f"notice: {folder} holds no checkpoint to resume, so this is a new run")
     recalled = {name: saved[name] for name in names if name in saved and not _is_outdated(name, given)}
     recalled["output_dir"] = folder  # else a recalled flag could name another
     cfg = config(**recalled | given)
@@ -507,10 +509,10 @@ def parse_flags(config: type[C], description: str | None, argv: Sequence[str] | 
 
 
 def _is_outdated(name: str, given: Json) -> bool:
-    """A new length replaces both of the old ones, and an export evaluates only on data that it is given."""
+    """A new length replaces both old ones, an export evaluates only on given data, and a prompt is no run."""
     if name in ("max_steps", "max_epochs"):
         return "max_steps" in given or "max_epochs" in given
-    return given.get("max_steps") == 0 and name.endswith("_data") and name != "train_data"
+    return "prompt" in given or (given.get("max_steps") == 0 and name.endswith("_data") and name != "train_data")
 
 
 # ---------------------------------------------------------------- Reading files
@@ -599,7 +601,7 @@ def data_files(
             require(trains and (path / "train").is_dir(), f"{flag_name}: name one split of {path}")
             path /= "train"
         found = files_at(path, "train" if trains else "valid")
-        require(found, f"{flag_name}: {path} holds no file of the kinds {[*suffixes, *ROW_SUFFIXES, *newer]}")
+        require(found, f"{flag_name}: {path} holds no file, subfolders aside, of {[*suffixes, *ROW_SUFFIXES, *newer]}")
         found = [file for file in found if file.resolve() not in held_out] or found
         if found != [path] and (skipped := sorted(file.name for file in set(path.iterdir()) - set(found))):
             say(f"notice: {flag_name} leaves out {len(skipped)} in {path}, of another split or kind: {skipped[:10]}")
@@ -1298,7 +1300,7 @@ def trial(cfg: Flags, model: Any) -> Iterator[None]:
             actual = head.weight is model.get_input_embeddings().weight
         require(actual == value, f"--config_overrides: {name} is {actual} in this run, not {value}; leave it out")
     model.eval()
-    problem = f"--model_name_or_path {cfg.model_name_or_path} does not run at this length"
+    problem = f"--model_name_or_path {cfg.model_name_or_path} does not run with these settings and lengths"
     with or_fail(Exception, problem), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         yield
     model.train()

@@ -614,6 +614,10 @@ def build_model(cfg: Config, config: Any, world: World) -> Any:
     for name, weight in model.named_parameters():
         if is_gpt2 and cfg.from_scratch and name.endswith("c_proj.weight"):  # as in the paper; some releases skip it
             nn.init.normal_(weight, std=config.initializer_range / math.sqrt(2 * config.n_layer))
+    if not cfg.from_scratch:  # trained logits can lie near 1,000, where bf16 goes in steps of 4 or 8
+        head = model.get_output_embeddings()
+        head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+        head.forward = torch.autocast(world.device.type, enabled=False)(head.forward)
     with common.trial(cfg, model.to(world.device)):
         longest = torch.zeros(1, (cfg.block_size or 1) + 1, dtype=torch.int64, device=world.device)
         hidden_states(model, longest, world.dtype)
@@ -629,7 +633,7 @@ def _require_next_token_loss(model: Any) -> None:
     first = output.logits[:, 0]
     require((first[0] - first[1]).norm() <= 1e-5 * first.norm(), f"{name} sees later tokens; choose a causal model")
     is_plain = output.loss.isclose(F.cross_entropy(first, ids[:, 1]), rtol=1e-4)
-    require(is_plain, f"{name} has a loss of its own, beyond the next token's cross-entropy; choose another model")
+    require(is_plain, f"{name} has a loss of its own, such as a router's; turn that off, or choose another model")
 
 
 def build_optimizers(gpt2: Any, cfg: Config, world: World) -> list[torch.optim.Optimizer]:

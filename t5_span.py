@@ -415,8 +415,8 @@ def records(
             else:
                 cure = "name both with --fields, or take the row as plain text with --fields text=COLUMN"
                 require(row.keys() >= {"source", "target"}, f"{where}: needs a source and a target; {cure}")
-                if isinstance(row["target"], list) and row["target"]:  # of several right answers
-                    row["target"] = row["target"][0]
+                if isinstance(row["target"], list):  # of several right answers, the first
+                    row["target"] = next(iter(row["target"]), "")
                 source, target = (common.text_field(where, row, name).strip() for name in ("source", "target"))
                 require(source and target, f"{where}: the source or the target is empty; fill it or remove the row")
                 yield source, target

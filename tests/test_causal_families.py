@@ -147,6 +147,18 @@ def test_the_trial_notices_masked_targets(masked, assets, monkeypatch):
     assert not trainer._head_loss_suits(model, tokenizer, 1024)
 
 
+def test_the_plain_loss_of_large_logits_is_right_in_bf16(assets, tmp_path, world):
+    model = hf.AutoModelForCausalLM.from_pretrained(build("gpt_neox", tmp_path, assets))
+    model.base_model.final_layer_norm.bias.data[0] = 1000  # as in Pythia, all logits lie near 1,000
+    model.get_output_embeddings().weight.data[:, 0] = 1
+    model.get_output_embeddings().weight.data[:, 1:] *= 20
+    model.save_pretrained(tmp_path)
+    cfg, windows = trainer.Config(str(tmp_path), from_scratch=False, block_size=16), torch.arange(17)[None]
+    ours = trainer.build_model(cfg, trainer._load_config(cfg), world)
+    loss = trainer.plain_loss(ours, windows, torch.ones(1), torch.bfloat16) / 16
+    assert loss.item() == pytest.approx(model(windows, labels=windows).loss.item(), abs=0.01)
+
+
 def test_a_run_that_holds_its_rate_is_extended_without_a_jump(assets, tmp_path):
     job, flags = Job("gpt2", assets, valid=False), "--lr 1e-2 --warmup 2 --min_lr 0 --cooldown"
     job.run(tmp_path / "whole", flags, "0.3", "--max_steps", "10")

@@ -12,6 +12,7 @@ from tiny import Job
 import common
 import gpt2_pretrain
 import grad_cache
+import latent_gpt2
 import t5_span
 
 PASSES = {"grad_cache": "--chunk_sizes 5 4"}  # not recalled, and they decide the dropout masks
@@ -98,3 +99,12 @@ def test_a_recalled_flag_acts_as_it_did(recall, tmp_path, monkeypatch):
     cfg = recall(t5_span.Config, "--train_data data --valid_data data --monitor valid_loss", "--max_steps 0")
     assert (cfg.train_data, cfg.valid_data) == ([str(tmp_path / "data")], [])
     assert "dropout" in recall(gpt2_pretrain.Config, "--dropout 0.1").given
+
+
+def test_a_prompt_does_not_get_the_model_that_its_run_began_with(recall):
+    assert recall(latent_gpt2.Config, "--backbone_path stage1", "--prompt a").model_name_or_path == "gpt2"
+
+
+def test_a_folder_with_nothing_to_resume_is_named(tmp_path, capsys):
+    common.parse_flags(common.Flags, "", ["--resume", "--output_dir", str(tmp_path)])
+    assert f"{tmp_path} holds no checkpoint" in capsys.readouterr().out
