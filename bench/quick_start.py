@@ -39,21 +39,19 @@ import gpt2_pretrain  # noqa: E402
 BASELINE_STEPS, BASELINE_RATE = 2000, 1e-3
 BEST_RATE, SHORT_RATE = 4e-3, 2e-3  # the best of 1, 2, 4 and 8e-3 on tinyshakespeare, for all steps and for an eighth
 TURN = 25  # steps of the recipe, between two turns of the baseline
-FIRST, LAST = "nanoGPT's settings", "Hold the rate, then cool to 0: **the recipe**"
 
 # Each row undoes, in the recipe, the changes that come after it. Its steps are as many as fit in about the same time.
-COSINE = "--cooldown 1 --min_lr 1e-3"
-SMALL_BATCH = f"{COSINE} --global_batch_size 12"
+SMALL_BATCH = "--global_batch_size 12"
 LARGE = "--config_overrides num_hidden_layers=4,hidden_size=128,num_attention_heads=4"
 LARGE_QWEN = f"{SMALL_BATCH} {LARGE},num_key_value_heads=4,intermediate_size=384"
 LARGE_GPT2 = f"{SMALL_BATCH} --config_overrides n_layer=4,n_embd=128,n_head=4"
 ADAMW = "--optimizer adamw --beta2 0.99 --lr 2e-3 --min_lr 2e-4"
+COOLDOWN = "--cooldown 0.8 --min_lr 0"
 CHANGES = {
     "This trainer, with a GPT-2 of that size": ("gpt2", f"{LARGE_GPT2} {ADAMW} --max_steps 175"),
     "Muon at 0.01, and a `--beta2` of 0.95": ("gpt2", f"{LARGE_GPT2} --max_steps 120"),
     "Qwen3's architecture": ("qwen3", f"{LARGE_QWEN} --max_steps 95"),
     "Two layers of 64, with an MLP of 128": ("qwen3", f"{SMALL_BATCH} --max_steps 400"),
-    "24 windows a step": ("qwen3", COSINE),
 }
 PARTS = {
     "forward": (gpt2_pretrain.NextTokenLoss, "forward"),
@@ -112,7 +110,7 @@ class Stopwatch:
             self.is_running = False
             if self.rival and step % TURN == 0:
                 self.rival.advance(BASELINE_STEPS * TURN // log.steps)
-            self.start, self.is_running = time.process_time(), True
+            self.start, self.is_running = time.process_time(), step < log.steps
 
         with ExitStack() as stack:
             stack.enter_context(patch.multiple(common.Log, train=after_step, evaluation=after_evaluation))
@@ -165,7 +163,7 @@ def compare(scratch: Path, options: argparse.Namespace) -> None:
     baseline = [rival.finish() for rival in rivals]
 
     print("| | Steps | Seconds | Times as fast | `valid_loss` (min to max) |\n|---|---:|---:|---:|---:|")
-    print_row(FIRST, baseline, baseline)
+    print_row("nanoGPT's settings", baseline, baseline)
     if options.rows in ("all", "rates"):
         for rate in options.rates:
             runs = [BaselineRun(folder, BASELINE_STEPS, rate, seed).finish() for seed in seeds]
@@ -175,7 +173,10 @@ def compare(scratch: Path, options: argparse.Namespace) -> None:
         print_row(f"An eighth of the steps, at {SHORT_RATE:g}", runs, baseline)
         for name, (family, changes) in CHANGES.items():
             print_row(name, [run_trainer(scratch / family, changes, seed, Stopwatch()) for seed in seeds], baseline)
-    print_row(LAST, ours, baseline)
+    print_row("24 windows a step: **the recipe**", ours, baseline)
+    if options.rows in ("all", "changes"):
+        runs = [run_trainer(folder, COOLDOWN, seed, Stopwatch()) for seed in seeds]
+        print_row(f"Not taken: `{COOLDOWN}`", runs, baseline)
 
     total = sum(watch.seconds for watch in watches)
     shares = {name: sum(watch.parts[name] for watch in watches) / total for name in PARTS}

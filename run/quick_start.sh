@@ -5,7 +5,7 @@
 set -euo pipefail
 
 recipe=(
-    --from_scratch true --dropout_mode none --optimizer muon --lr 1e-2 --warmup 0.05 --cooldown 0.8 --min_lr 0
+    --from_scratch true --dropout_mode none --optimizer muon --lr 1e-2 --warmup 0.05
     --global_batch_size 24 --micro_batch_size 24 --max_steps 250 --log_steps 50 --eval_steps 0
 )
 
