@@ -149,7 +149,7 @@ def test_the_quick_start_learns_scores_the_last_tenth_and_writes(quick_start, py
     assert last["valid_loss"] < first["valid_loss"] - 0.1
 
     capsys.readouterr()
-    python(*writing)
+    python(*writing, "--temperature", 0)  # so young a model might draw a special token
     assert len(capsys.readouterr().out) == 1 + 500 + 1  # between the prompt and the line's end
 
 
