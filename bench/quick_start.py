@@ -37,7 +37,7 @@ import common  # noqa: E402
 import gpt2_pretrain  # noqa: E402
 
 BASELINE_STEPS, BASELINE_RATE = 2000, 1e-3
-BEST_RATE, SHORT_RATE = 4e-3, 2e-3  # the best of 1, 2, 4 and 8e-3 on tinyshakespeare, for all steps and for an eighth
+BEST_RATE, SHORT_RATE = 4e-3, 2e-3  # the best of those tried on tinyshakespeare, for all steps and for an eighth
 TURN = 25  # steps of the recipe, between two turns of the baseline
 
 # Each row undoes, in the recipe, the changes that come after it. Its steps are as many as fit in about the same time.
