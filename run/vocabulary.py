@@ -53,9 +53,7 @@ def _small_model(model_type: str, tokenizer: Any, positions: int) -> Any:
     if model_type != "gpt2":
         shape |= {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 32}
     end = tokenizer.eos_token_id
-    config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer), bos_token_id=end, eos_token_id=end, **shape)
-    vars(config).pop("layer_types", None)  # derived again on loading; saved, it would pin the number of layers
-    return config
+    return AutoConfig.for_model(model_type, vocab_size=len(tokenizer), bos_token_id=end, eos_token_id=end, **shape)
 
 
 def _read_book(name: str, encoding: str) -> str:
