@@ -86,7 +86,6 @@ def test_the_host_waits_only_at_a_steps_end_with_the_next_batch_ready(
             importlib.import_module(job.script.removesuffix(".py")).main()
     finally:
         dist.destroy_process_group()
-        torch.backends.cuda.enable_cudnn_sdp(True)  # which two of the trainers turn off
     second_step = watch.events.split("|")[2]
     assert [letter for letter, _ in itertools.groupby(second_step)] == ["m", "b", "w"]
     assert second_step.count("w") == waits

@@ -42,6 +42,7 @@ def built(trainer, name, assets, world, **flags):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_building_models_leaves_the_stock_attention_and_masks(dtype, assets, world):
     world = world._replace(dtype=dtype)
+    torch.backends.cuda.enable_cudnn_sdp(True)  # another test may have run a main() in this process
     built(grad_cache, "bert", assets, world)
     built(t5_span, "t5", assets, world)
     built(gpt2_pretrain, "gpt2", assets, world, block_size=16)

@@ -142,7 +142,7 @@ def test_a_saved_model_takes_another_head(assets, tmp_path):
     assert "--head columns" in job.run(tmp_path / "plain", "--max_steps 2").out
     source = ["--backbone_path", tmp_path / "plain/final"]
     out = job.run(tmp_path / "columns", "--head columns --optim muon --stage 1 --max_steps 1", *source).out
-    assert "the backbone is kept and the head is new" in out and "--head columns" not in out
+    assert "keeps the backbone and has its own" in out and "--head columns" not in out
     job.run(tmp_path / "columns", "--resume --max_steps 2", *source)  # the head and the optimiser are recalled
     job.start(tmp_path / "columns", "--resume --optim adamw", *source).refuses("--optim")
     job.run(tmp_path / "mixture", "--head mixture --binary --max_steps 0", *source)

@@ -150,7 +150,8 @@ def test_the_quick_start_learns_scores_the_last_tenth_and_writes(quick_start, py
 
     capsys.readouterr()
     python(*writing, "--temperature", 0)  # so young a model might draw a special token
-    assert len(capsys.readouterr().out) == 1 + 500 + 1  # between the prompt and the line's end
+    written = capsys.readouterr().out.replace("<|unknown|>", "?")  # so short a run may still draw that token
+    assert len(written) == 1 + 500 + 1  # between the prompt and the line's end
 
 
 def test_a_stopped_run_writes_nothing(quick_start, book):

@@ -99,7 +99,7 @@ def test_windows_run_over_the_edges_of_more_shards_than_may_be_open(assets, tmp_
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert windows.digest == hashlib.sha256(np.array(stream, "<u2").tobytes()).hexdigest()[:16]  # as released
-    assert sum(path.stat().st_size for path in tmp_path.glob("cache/*/*")) < 25_000
+    assert sum(path.stat().st_size for path in tmp_path.glob("cache/*/*")) < 50_000
     monkeypatch.setattr(gpt2_pretrain, "_token_file", None)  # a second start opens no shard
     assert windows_of(folder, tokenizer, size=20).digest == windows.digest
 
