@@ -20,7 +20,7 @@ import tiny
 import torch
 import torch.distributed as dist
 from launcher import ROOT, Ranks
-from test_models import sentence_model
+from test_models import retriever, sentence_model
 
 import common
 import grad_cache
@@ -120,8 +120,14 @@ def test_the_measures_are_trec_evals_and_the_search_is_exact_on_any_ranks(beir, 
 def test_the_ranking_is_sentence_transformers_or_is_refused(
     similarity, normalize, width, assets, run, refusal, tmp_path
 ):
-    options = {"similarity_fn_name": similarity, "truncate_dim": width}
-    model = sentence_model(assets / "bert", tmp_path / "model", "mean", (8,), normalize, **options)
+    rng = random.Random(f"{similarity} {normalize} {width}")  # the other settings vary along
+    options = {"similarity_fn_name": similarity, "truncate_dim": width, "length": rng.choice([8, 40])}
+    options["prompts"] = rng.choice([None, {"query": "red "}, {"query": "red ", "document": "blue "}])
+    pooling, dense = rng.choice(["mean", "cls", "lasttoken"]), rng.choice([(), (8,)])
+    model = sentence_model(assets / "bert", tmp_path / "model", pooling, dense, normalize, **options)
+    retriever(assets).run(tmp_path / "copy", "--max_steps 0 --model_name_or_path", model)
+    exported, source = (similarities(folder, QUERIES[:2], QUERIES) for folder in (tmp_path / "copy/final", model))
+    assert exported.equal(source)
     corpus = {f"d{n}": text for n, text in enumerate(tiny.sentences(20, 2))}
     small_task(tmp_path, corpus, {"q0": QUERIES[0], "q1": QUERIES[1]}, "q0\td0\t1\nq1\td1\t1\n")
     flags = ["--model_name_or_path", model, "--beir", tmp_path, "--output", tmp_path / "run"]
@@ -132,7 +138,8 @@ def test_the_ranking_is_sentence_transformers_or_is_refused(
     run(*flags)
     expected = similarities(model, QUERIES[:2], list(corpus.values())).sort(descending=True)
     for found, scores, order in zip(read_run(tmp_path / "run").values(), *expected, strict=True):
-        assert list(found) == [f"d{n}" for n in order.tolist()]
+        theirs = dict(zip((f"d{n}" for n in order.tolist()), scores.tolist(), strict=True))
+        assert [theirs[name] for name in found] == pytest.approx(scores.tolist(), abs=1e-5)  # truncated texts may tie
         assert is_as_cosine or list(found.values()) == pytest.approx(scores.tolist(), abs=1e-5)
 
 
