@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from launcher import checkpoint, gradient, metrics
+from test_causal_families import FAMILIES, build
 from tiny import Job
 
 COUNTING = """
@@ -35,6 +36,14 @@ def test_compiling_changes_nothing_and_new_lengths_need_no_new_graph(job, tmp_pa
     losses = [[row["loss"] for row in metrics(tmp_path / name)] for name in ("plain", "compiled")]
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
     assert list(checkpoint(tmp_path / "compiled")["model"]) == list(checkpoint(tmp_path / "plain")["model"])
+
+
+def test_another_causal_family_compiles_whole_blocks(assets, tmp_path):
+    source = build("qwen3", tmp_path / "model", assets, **FAMILIES["qwen3"][0])
+    job, flags = Job("gpt2", assets, valid=False), f"--model_name_or_path {source} --max_steps 1 --global_batch_size 2"
+    job.run(tmp_path / "plain", flags)
+    assert job.run(tmp_path / "compiled", flags, "--compile", prelude=COUNTING).out.count("compiled a graph") == 1
+    torch.testing.assert_close(gradient(tmp_path / "compiled"), gradient(tmp_path / "plain"))
 
 
 def test_a_compiled_adversary_stays_inside_its_block(assets, tmp_path):
