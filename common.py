@@ -286,8 +286,8 @@ def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[Json
 
 def adamw_and_muon(model: nn.Module, cfg: Any, world: World, layers: Iterable[Any], eps: float = 1e-8) -> list:
     """Muon for the matrices of the linear ones among `layers`, and AdamW for all else."""
-    weights = (layer.weight for layer in layers if isinstance(layer, nn.Linear | transformers.Conv1D))
-    matrices = dict.fromkeys(weight for weight in weights if weight.requires_grad)
+    linear = nn.Linear | transformers.Conv1D
+    matrices = {layer.weight: None for layer in layers if isinstance(layer, linear) and layer.weight.requires_grad}
     groups = decay_groups((p for p in model.parameters() if p not in matrices), cfg.weight_decay)
     adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=eps, fused=True)
     if not matrices:
@@ -622,7 +622,6 @@ def _not_text(encoding: str) -> str:
 def _open_text(path: Path, encoding: str) -> Iterator[Any]:
     """Bad bytes come through as surrogates, so that the reader can name their line."""
     name = _PACKINGS.get(path.suffix.lower(), "io")
-    require(name != "pyarrow" or importlib.util.find_spec(name), f"{path}: zstd needs `pip install datasets`")
     try:
         module = importlib.import_module(name)
         raw = module.input_stream(path, "zstd") if name == "pyarrow" else module.open(path, "rb")
@@ -630,7 +629,7 @@ def _open_text(path: Path, encoding: str) -> Iterator[Any]:
             yield file
     except UnicodeError:
         fail(f"{path}: {_not_text(encoding)}")
-    except Exception as error:  # each decompressor has errors of its own
+    except Exception as error:  # each decompressor has errors of its own, and zstd's may not be installed
         fail(f"{path}: cannot be read: {error}")
 
 

@@ -471,7 +471,7 @@ def row_texts(where: str, row: Json) -> _Texts:
 
 def _column_values(path: Path, encoding: str) -> dict[str, set[str]]:
     """Up to a thousand distinct values of each column, as short texts. A table's first line stands for its header."""
-    rows: Iterable[Iterable[tuple[str, Any]]] = (row.items() for _, row in common.read_rows(path, encoding))
+    rows: Iterable[Any] = (row.items() for _, row in common.read_rows(path, encoding))
     if not common.holds_rows(path, encoding):
         lines = (cells for _, cells in table_cells(path, encoding) if any(cells))
         header = [name.strip().lower() for name in next(lines, [])]

@@ -321,12 +321,13 @@ def plain_encoder(tokenizer: Any) -> _Encoder:
         return lambda texts: tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
     special = re.compile(r"▁?<(pad|/s|unk|extra_id_\d+)>")
     spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    has_pieces = spec["model"]["type"] == "Unigram"
     for token in spec["added_tokens"]:
-        token["special"] = bool(token["special"] or special.fullmatch(token["content"]))
-    if spec["model"]["type"] == "Unigram":
-        for token in spec["added_tokens"]:
-            if special.fullmatch(token["content"]):  # renamed with its piece, or the ids of later ones would shift
+        if special.fullmatch(token["content"]):
+            token["special"] = True
+            if has_pieces:  # it is renamed with its piece, or the ids of later tokens would shift
                 token["content"] = f"\0{token['id']}"
+    if has_pieces:
         for index, piece in enumerate(spec["model"]["vocab"]):
             if special.fullmatch(piece[0]):
                 piece[0] = f"\0{index}"
