@@ -8,7 +8,7 @@ from pathlib import Path
 import common
 from common import require
 
-_NOT_JSON = (".csv", ".tsv", ".txt", ".parquet", ".arrow", ".xlsx")  # a trainer would read these as something else
+_NOT_JSON = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")  # these names promise a table
 
 
 def require_new(path: Path, is_json: bool) -> None:

@@ -319,7 +319,7 @@ def test_an_id_with_two_texts_is_refused(beir, run, refusal, tmp_path):
         ("--lr 1", "lr"),
         ("--mine 2", "--output"),
         ("--mine 2 --output m.csv", ".jsonl"),
-        ("--mine 2 --output m.txt", ".jsonl"),
+        ("--mine 2 --output m.tsv", ".jsonl"),
         ("--output run.gz", "compressed"),
         ("--output taken", "new file"),
         ("--output taken/run", "folder"),
