@@ -37,17 +37,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
-from typing import (
-    Annotated,
-    Any,
-    BinaryIO,
-    Literal,
-    NamedTuple,
-    NoReturn,
-    TypeVar,
-    get_args,
-    get_type_hints,
-)
+from typing import Annotated, Any, BinaryIO, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_type_hints
 
 import numpy as np
 import torch

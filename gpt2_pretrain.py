@@ -740,12 +740,12 @@ def evaluate(
     gpt2.eval()
     scores: Json = validation_scores(gpt2, valid, cfg, world) if valid else {}
     with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
-        if valid and cfg.dropout_mode == "agd":
+        if valid and any(isinstance(module, AdversarialDropout) for module in gpt2.modules()):
             scores["adversary_edge"] = _adversary_edge(gpt2, valid, cfg, world)
         scores |= lambada_scores(gpt2, lambada, world) if lambada else {}
         torch.manual_seed(cfg.seed)
         start = torch.tensor([[_end_of_text(tokenizer) or 0]], device=world.device)
-        count = min(31, cfg.block_size)
+        count = min(31, _positions(gpt2.config) - 1)
         ids = gpt2.generate(
             start, attention_mask=torch.ones_like(start), do_sample=True, top_k=40, max_new_tokens=count
         )

@@ -26,6 +26,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn
 
@@ -475,12 +476,8 @@ class Corpus(common.Cache):
     """Windows of packed text and supervised rows, as (source, target) pairs."""
 
     def __init__(self, paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> None:
-        self.cfg, self.eos, self.pad, self.unk = (
-            cfg,
-            tokenizer.eos_token_id,
-            tokenizer.pad_token_id,
-            tokenizer.unk_token_id,
-        )
+        self.cfg, self.eos = cfg, tokenizer.eos_token_id
+        self.pad, self.unk = tokenizer.pad_token_id, tokenizer.unk_token_id
         S, T = cfg.source_max_token_len, cfg.target_max_token_len
         self.window = max(S, T)
         if cfg.training_objective == "span_corruption":
@@ -519,7 +516,8 @@ class Corpus(common.Cache):
     def find_sentinels(self, vocabulary: dict[str, int]) -> list[int]:
         cfg, sentinels = self.cfg, _by_name(vocabulary)
         _, spans = span_counts(self.window, cfg.corruption_rate, cfg.mean_span_length)
-        found = [sentinels[f"<extra_id_{index}>"] for index in range(min(cfg.max_extra_id, len(sentinels)))]
+        names = (f"<extra_id_{index}>" for index in range(cfg.max_extra_id))
+        found = [sentinels[name] for name in takewhile(sentinels.get, names)]  # up to the first gap
         require(
             spans <= len(found),
             f"a window of {self.window:,} tokens needs {spans} sentinels, and --max_extra_id {cfg.max_extra_id} and "

@@ -314,3 +314,8 @@ def test_a_token_that_a_user_added_keeps_its_id(name, assets):
     tokenizer = AutoTokenizer.from_pretrained(assets / name)
     tokenizer.add_tokens(["<hl>"])
     assert t5_span.plain_encoder(tokenizer)(["a <hl> cat"]) == [tokenizer.encode("a <hl> cat")[:-1]]
+
+
+def test_sentinels_end_at_a_gap_in_their_numbers(assets, tmp_path):
+    data, _ = corpus(assets / "t5", tiny.write_rows(tmp_path / "a.jsonl", [{"text": "a cat"}]), source_max_token_len=24)
+    assert data.find_sentinels({"<extra_id_0>": 9, "<extra_id_1>": 8, "<extra_id_3>": 6}) == [9, 8]
