@@ -1,24 +1,23 @@
-"""Pre-train a causal model: GPT-2 with no, random or Adversarial Gumbel Dropout (AGD), or a newer family.
+"""Pre-train or fine-tune a causal model: GPT-2 with no, random or Adversarial Gumbel Dropout (AGD), or a newer family.
 
-Random dropout hides features blindly. In AGD a small generator looks at each token's activation and learns which
-features the model would miss most. It may choose where to drop but not how much, so the three arms compare fairly.
+Random dropout drops features blindly. In AGD a small generator looks at each token's activation and learns which
+features the model would miss most. It may choose where to drop but not how much, so the three variants compare fairly.
 One backward pass serves both players: the model descends the loss, and the generator gets the same gradient, through
 the mask, with its sign reversed. A bonus for entropy keeps it from always dropping the same features. The masks are
-straight-through Gumbel samples: hard in the forward pass, soft in the backward. No arm drops attention weights.
+straight-through Gumbel samples: hard in the forward pass, soft in the backward. No variant drops attention weights.
 Jang, Gu and Poole, 2017: https://arxiv.org/abs/1611.01144
 
     python gpt2_pretrain.py --config_overrides n_layer=2,n_embd=128,n_head=4 --block_size 128 --dropout_mode agd
         # on the built-in sample, valid_loss falls from about 10.8 to 8.8
     torchrun --nproc_per_node=4 gpt2_pretrain.py --train_data train.bin --valid_data val.bin --compile
 
-Shapes: B windows, T tokens, D model width, V vocabulary. A site is a place in the model where features are dropped.
+Shapes: B windows, T tokens of a window, N tokens of several, D model width, V vocabulary.
 """
 
-import functools
 import hashlib
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,36 +32,37 @@ from torch.utils.checkpoint import checkpoint
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 import common
-from common import Amount, Count, Json, Share, Size, World, flag, require, say
+from common import Amount, Count, Fraction, Json, Size, World, flag, require, say
+from trainer_io import cache, kernels, models, readers, sample, stored_flags
+from trainer_io.checkpoints import Checkpoints
+from trainer_io.exports import Exports, Metric
+from trainer_io.fields import Columns
+from trainer_io.folders import data_files
+from trainer_io.log import Log
 
 
 @dataclass
 class Config(common.Flags):
     model_name_or_path: str = flag("gpt2", "a causal model, such as GPT-2, Llama or Qwen3, by name or folder")
-    from_scratch: bool = flag(True, "take the model's shape, and not its weights")
+    from_scratch: bool = flag(None, "start from random weights, which is the default unless a model is named")
     output_dir: str = flag("out/gpt2_pretrain", "where the run's files go")
     lambada_data: str = flag("", "LAMBADA as JSON Lines, to score in every evaluation")
     block_size: Size = flag(None, "tokens in a window; by default all of a GPT-2's positions, and else up to 1,024")
     max_epochs: Amount = flag(1.0, "length of the run, where --max_steps is not given")
-    global_batch_size: Size = flag(32, "windows in a step, over all ranks")
-    micro_batch_size: Size = flag(4, "windows in one pass of one rank")
+    micro_batch_size: Size = flag(4, "windows in one forward pass of one rank, for gradient accumulation")
     optimizer: Literal["adamw", "muon"] = flag("adamw", "muon takes the blocks' matrices, and leaves AdamW the rest")
     lr: float = flag(6e-4, "peak learning rate")
     min_lr: Amount | None = flag(None, "where the cosine ends; by default a tenth of --lr")
-    beta1: Share = flag(0.9, "AdamW's first beta")
-    beta2: Share = flag(0.95, "AdamW's second beta")
-    weight_decay: float = flag(0.1, "decay of matrices; biases and norms have none")
-    dropout_mode: Literal["none", "random", "agd"] = flag("random", "the arm of the study")
-    dropout: float = flag(0.1, "share of features dropped; other families than GPT-2 keep their own by default")
+    cooldown: Amount = flag(1.0, "stay at --lr, and decay only over this last fraction of the run; above 1, steps")
+    beta1: Fraction = flag(0.9, "AdamW's first beta")
+    beta2: Fraction = flag(0.95, "AdamW's second beta")
+    weight_decay: float = flag(0.1, "weight decay of matrices; biases and norms have none")
+    balance_experts: bool = flag(True, "train a mixture of experts with its load-balancing loss")
+    dropout_mode: Literal["none", "random", "agd"] = flag("random", "the kind of dropout")
+    dropout: float = flag(None, "dropout rate; by default 0.1 for GPT-2, and for other families their own")
     gen_lr: Amount = flag(3e-4, "learning rate of AGD's generator")
-    gen_steps: Count = flag(0, "further passes over each batch that train the generator alone")
+    gen_steps: Count = flag(0, "extra updates of the generator alone on each batch")
     gen_entropy: Amount = flag(0.1, "weight of the generator's bonus for entropy; less makes it bolder")
-    cooldown: Amount = flag(1.0, "hold the peak rate, and fall only over this last share of the run; above 1, steps")
-    fast_loss: bool = flag(True, "let HeadLoss stand in for plain_loss, if a trial shows that they agree")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.dropout_mode != "agd" or 0 < self.dropout <= 0.5, "AGD needs a --dropout above 0 and up to 0.5")
 
 
 # ---------------------------------------------------------------- The method
@@ -82,7 +82,7 @@ def logistic_noise(like: Tensor) -> Tensor:
 
 
 def within_budget(logits: Tensor, rate: float) -> Tensor:
-    """Shift each token's keep-logits so that it expects to lose the share `rate` of its features.
+    """Shift each token's keep-logits so that it expects to lose the fraction `rate` of its features.
 
     A shift divides all odds of a drop by one number. Newton's method finds it, with no step past it.
     """
@@ -105,10 +105,8 @@ class AdversarialMask(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, noise: Tensor, rate: float, entropy_weight: Tensor, shift: Tensor | None = None
-    ) -> Tensor:
-        logits = within_budget(logits, rate) if shift is None else logits + shift
+    def forward(ctx: Any, logits: Tensor, noise: Tensor, rate: float, entropy_weight: Tensor) -> Tensor:
+        logits = within_budget(logits, rate)
         noisy = logits + noise
         ctx.save_for_backward(logits, noisy, entropy_weight)
         return noisy.sign().relu()  # 1 where noisy > 0, else 0
@@ -123,39 +121,39 @@ class AdversarialMask(torch.autograd.Function):
         ascent = LOSS_WEIGHT * d_loss + entropy_weight * d_entropy
         # The chain rule through the budget, whose shift has the derivative -slope_i / sum(slope) by logit i.
         ascent = ascent - slope * (ascent.sum(-1, keepdim=True) / slope.sum(-1, keepdim=True))
-        return -ascent, None, None, None, None  # the reversal: an optimiser that descends it makes the generator climb
+        return -ascent, None, None, None  # the reversal: an optimiser that descends it makes the generator climb
 
 
 class Generator(nn.Module):
-    """One MLP, shared by all sites, from a token's activation to a keep-logit for each of its features."""
+    """One MLP, shared by all dropout layers, from a token's activation to a keep-logit for each of its features."""
 
     def __init__(self, width: int, sites: int, entropy_weight: float = ENTROPY_WEIGHT) -> None:
         super().__init__()
         self.mlp = nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, 128), nn.GELU(), nn.Linear(128, width))
         for parameter in self.mlp[-1].parameters():
             nn.init.zeros_(parameter)  # it starts as random dropout
-        self.prior_gains = nn.Parameter(torch.full((2, width), 0.5))  # weigh the two `priors` of a site
-        self.entropy_weight, self.features = entropy_weight, sites * width  # a token's features, over all sites
+        self.prior_gains = nn.Parameter(torch.full((2, width), 0.5))  # weigh the two `priors` of a layer
+        self.entropy_weight, self.features = entropy_weight, sites * width  # a token's features, over all layers
         # The entropy joins in the backward pass, so it needs the factor that a token's loss has there. None stands for
         # a plain mean over the pass's tokens. Set it (B, 1, 1) if the loss is accumulated, or scaled for fp16.
         self.token_weight: Tensor | None = None
 
-    def forward(self, x: Tensor, site_embedding: Tensor, priors: Tensor) -> Tensor:
+    def forward(self, x: Tensor, layer_embedding: Tensor, priors: Tensor) -> Tensor:
         """`priors` (2, D) hint at which features matter: each one's mean |weight| and mean |gradient|."""
-        context = site_embedding + (self.prior_gains * standardise(priors)).sum(dim=0)  # (D,)
+        context = layer_embedding + (self.prior_gains * standardise(priors)).sum(dim=0)  # (D,)
         logits = self.mlp(standardise(x) + context).to(context.dtype)  # (B, T, D)
         return LOGIT_LIMIT * torch.tanh(logits / LOGIT_LIMIT)
 
 
 class AdversarialDropout(nn.Module):
-    """One site. It takes the place of an nn.Dropout."""
+    """Takes the place of an nn.Dropout."""
 
     def __init__(self, generator: Generator, width: int, rate: float) -> None:
         super().__init__()
         self.generator, self.rate = generator, rate
-        self.site = nn.Parameter(torch.randn(width) * 0.5)  # tells the generator where it is
+        self.site = nn.Parameter(torch.randn(width) * 0.5)  # tells the generator which layer is asking
         self.priors = nn.Buffer(torch.zeros(2, width))
-        self.dropped = torch.zeros(())  # the share that each window of the last pass really lost (B,)
+        self.dropped = torch.zeros(())  # the fraction that each window of the last pass really lost (B,)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.rate == 0:
@@ -178,92 +176,80 @@ class AdversarialDropout(nn.Module):
 
     @torch.no_grad()
     def observe(self, weight: Tensor, gradient: Tensor) -> None:
-        """Refresh the priors from the (inputs, D) weight that feeds this site, and its gradient."""
+        """Refresh the priors from the (inputs, D) weight that feeds this layer, and its gradient."""
         self.priors[0] = weight.abs().mean(dim=0)
         self.priors[1].lerp_(gradient.abs().mean(dim=0), 0.01)
 
 
 def install_adversary(gpt2: Any, rate: float, entropy_weight: float = ENTROPY_WEIGHT) -> dict[AdversarialDropout, Any]:
-    """Replace the dropout of the embedding and of each block's two outputs. Maps each site to its feeding weight."""
+    """Replace the dropout of the embedding and of each block's two outputs. Maps each to the weight that feeds it."""
     body, width = gpt2.transformer, gpt2.config.n_embd
-    places = [(body, "drop", body.wte)]
+    replaced = [(body, "drop", body.wte)]
     for block in body.h:
-        places += [(block.attn, "resid_dropout", block.attn.c_proj), (block.mlp, "dropout", block.mlp.c_proj)]
-    generator, sites = Generator(width, len(places), entropy_weight), {}
-    for parent, name, feeder in places:
-        site = AdversarialDropout(generator, width, rate).to(feeder.weight)
-        site.observe(feeder.weight, torch.zeros_like(feeder.weight))
-        setattr(parent, name, site)
-        sites[site] = feeder.weight
-    return sites
+        replaced += [(block.attn, "resid_dropout", block.attn.c_proj), (block.mlp, "dropout", block.mlp.c_proj)]
+    generator, dropouts = Generator(width, len(replaced), entropy_weight), {}
+    for parent, name, feeder in replaced:
+        dropout = AdversarialDropout(generator, width, rate).to(feeder.weight)
+        dropout.observe(feeder.weight, torch.zeros_like(feeder.weight))
+        setattr(parent, name, dropout)
+        dropouts[dropout] = feeder.weight
+    return dropouts
 
 
 # ---------------------------------------------------------------- The loss of a batch
 
 
-def plain_loss(model: Any, windows: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-    """The summed cross-entropy of `windows` (B, T + 1), each with its weight (B,).
-
-    To change the loss, edit this. Start-up says whether it has noticed; an edit for rare cases needs --fast_loss false.
-    """
-    with torch.autocast(windows.device.type, dtype, enabled=dtype != torch.float32):
-        logits = model(windows[:, :-1].contiguous(), use_cache=False).logits.float()  # (B, T, V)
-    targets = windows[:, 1:]  # this is the only shift
-    losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)  # (B, T)
-    return (losses * weights[:, None]).sum()
-
-
-def hidden_states(gpt2: Any, windows: Tensor, dtype: torch.dtype) -> Tensor:
-    """From windows (B, T + 1), the states (B, T, D) that predict windows[:, 1:]."""
-    with torch.autocast(windows.device.type, dtype, enabled=dtype != torch.float32):
-        return gpt2.base_model(windows[:, :-1].contiguous(), use_cache=False).last_hidden_state
-
-
-class NextTokenLoss(nn.Module):
-    """The model and its loss as one module, so that DDP sees the output layer used.
-
-    The `fast` path keeps no logits. `main` takes it only where a trial shows that it equals `plain_loss`.
-    """
-
-    def __init__(self, gpt2: Any, dtype: torch.dtype, fast: bool = True) -> None:
-        super().__init__()
-        self.gpt2, self.dtype, self.fast = gpt2, dtype, fast
-
-    def forward(self, windows: Tensor, weights: Tensor) -> Tensor:
-        if not self.fast:
-            return plain_loss(self.gpt2, windows, weights, self.dtype)
-        hidden = hidden_states(self.gpt2, windows, self.dtype).flatten(0, 1)  # (B T, D)
-        head, targets = self.gpt2.get_output_embeddings().weight, windows[:, 1:].flatten()
-        weights = weights.repeat_interleave(windows.shape[1] - 1)  # (B T,)
-        if not torch.is_grad_enabled():
-            return (common.head_scores(hidden, head, targets, self.dtype)[0] * weights).sum()
-        return common.HeadLoss.apply(hidden, head, targets, weights, self.dtype)
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """From fp32 logits (N, V) to the loss of each target (N,). To change the loss, edit this: every path calls it."""
+    return F.cross_entropy(logits, targets, reduction="none")
 
 
 class Batch(NamedTuple):
     windows: Tensor  # (B, T + 1)
-    weights: Tensor  # (B,): 1, or 0 on a filler row, which gives a rank as many passes as the others
+    weights: Tensor  # (B,): 1, or 0 on a dummy row, which gives a rank as many micro-batches as the others
 
 
-def batch_backward(
-    wrapped: Any, sites: list[AdversarialDropout], batches: list[Batch], count: int, scaler: Any
-) -> Tensor:
-    """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of loss and drop rate."""
+class NextTokenLoss(nn.Module):
+    """The model and its loss as one module, so that DDP sees the output layer used."""
+
+    def __init__(self, model: Any, world: World, tiled: common.TiledLoss | None, aux_weight: float) -> None:
+        super().__init__()
+        self.model, self.world, self.tiled, self.aux_weight = model, world, tiled, aux_weight
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Summed over the targets: their loss, and the load-balancing loss of a mixture of experts."""
+        inputs, targets = batch.windows[:, :-1].contiguous(), batch.windows[:, 1:].flatten()  # this is the only shift
+        weights = batch.weights.repeat_interleave(inputs.shape[1])  # (N,)
+        options = {"output_router_logits": True} if self.aux_weight else {}
+        with self.world.autocast():
+            output = (self.model.base_model if self.tiled else self.model)(inputs, use_cache=False, **options)
+        if self.tiled:  # it calls `token_losses` on a few rows of logits at a time, which saves memory
+            head = self.model.get_output_embeddings().weight  # (V, D)
+            loss = self.tiled(output.last_hidden_state.flatten(0, 1), head, targets, weights)
+        else:  # this model does more after its output layer, such as adding a bias
+            loss = (token_losses(output.logits.flatten(0, 1).float(), targets) * weights).sum()
+        return loss, weights.sum() * (output.aux_loss if self.aux_weight else 0)
+
+
+def batch_backward(wrapped: Any, batches: list[Batch], dropouts: Any, count: int, scaler: Any) -> Tensor:
+    """Put the gradient of the mean over `count` targets in `.grad`.
+
+    Returns this rank's part of the loss, the load-balancing loss and the fraction that AGD's `dropouts` dropped.
+    """
     wrapped.zero_grad(set_to_none=False)
-    mean_loss, drop_rate = batches[0].weights.new_zeros(2)
+    totals = batches[0].weights.new_zeros(3)
     for batch in batches:
         token_weight = scaler.scale(batch.weights / count)[:, None, None]
-        for site in sites:
-            site.generator.token_weight = token_weight
-        with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last pass
-            loss = wrapped(batch.windows, batch.weights) / count
-            scaler.scale(loss).backward()
-        mean_loss += loss.detach()
-        if sites:
-            dropped = torch.stack([site.dropped for site in sites]).mean(0)  # (B,)
-            tokens = batch.weights * (batch.windows.shape[1] - 1)  # (B,)
-            drop_rate += dropped @ tokens / count
-    return torch.stack([mean_loss, drop_rate])
+        for dropout in dropouts:
+            dropout.generator.token_weight = token_weight
+        with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last one
+            loss, aux_loss = wrapped(batch)
+            scaler.scale((loss + wrapped.module.aux_weight * aux_loss) / count).backward()
+        totals[:2] += torch.stack([loss, aux_loss]).detach()
+        if dropouts:
+            dropped = torch.stack([dropout.dropped for dropout in dropouts]).mean(0)  # (B,)
+            totals[2] += dropped @ batch.weights * (batch.windows.shape[1] - 1)
+    return totals / count
 
 
 # ---------------------------------------------------------------- Training
@@ -271,80 +257,85 @@ def batch_backward(
 
 def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
-    cfg = common.parse_flags(Config, __doc__)
-    config = _load_config(cfg)
-    tokenizer = common.load_tokenizer(cfg, config)
-    train, valid, lambada = _load_splits(cfg, config, tokenizer)
+    cfg = stored_flags.restore(common.parse_flags(Config, __doc__))
+    stored_flags.remember(cfg)
+    source = open_source(cfg)
+    train, valid, lambada = load_splits(cfg, source)
+    steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
 
-    # The run. The adversary has an optimiser of its own, at a fixed rate; without AGD these lists are empty.
-    world, stop = common.join_ranks(cfg), common.StopFlag()
-    checkpoints, steps = _open_run(cfg, world, train, valid)
-    model = build_model(cfg, config, world)
-    parameters, optimizers = list(model.parameters()), build_optimizers(model, cfg, world)
-    sites = install_adversary(model, cfg.dropout, cfg.gen_entropy) if cfg.dropout_mode == "agd" else {}
-    gen_parameters = list(nn.ModuleList(sites).parameters())
-    gen_optimizers = [torch.optim.AdamW(gen_parameters, cfg.gen_lr, fused=True)] if sites else []
-    _speed_up(model, tokenizer, cfg)
-    wrapped = common.replicate(NextTokenLoss(model, world.dtype, cfg.fast_loss), world)
+    world, stop = common.join_ranks(cfg.precision), common.StopFlag()
+    checkpoints = Checkpoints(cfg, ("block_size", "optimizer", "dropout_mode"), train_data=train and train.digest)
+    exports = Exports(cfg.output_dir, Metric("valid_loss", "min", valid and valid.digest), checkpoints.progress)
+
+    # The generator has an optimiser of its own, at a fixed learning rate. Without AGD its lists are empty.
+    model = build_model(cfg, source, world)
+    parameters, optimizers = list(model.parameters()), build_optimizers(model, cfg)
+    dropouts = install_adversary(model, cfg.dropout, cfg.gen_entropy) if cfg.dropout_mode == "agd" else {}
+    gen_parameters = list(nn.ModuleList(dropouts).parameters())
+    gen_optimizers = [torch.optim.AdamW(gen_parameters, cfg.gen_lr, fused=True)] if dropouts else []
+    wrapped = wrap(model, source, cfg, world)  # NextTokenLoss, inside DDP
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    checkpoints.attach(model, [*optimizers, *gen_optimizers], scaler)  # on a resume, this loads them
+    checkpoints.attach(model, optimizers + gen_optimizers, scaler)  # on a resume, this loads them
 
-    # The loop.
+    def load(step: int) -> list[Batch]:
+        """This rank's micro-batches."""
+        indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
+        mine = common.micro_batches(indices, cfg.micro_batch_size, world)
+        return [Batch(train.load(rows, world.device), weights) for rows, weights in mine]
+
     start = checkpoints.step
-    log = common.Log(cfg, world, start, steps)
+    log = Log(cfg, world, start, steps, len(train or ()))
     count = cfg.global_batch_size * cfg.block_size  # targets in a step
     max_norm = cfg.max_grad_norm or math.inf
     min_lr = cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr
-    drawn = (training_batches(train, step, cfg, world) for step in range(start + 1, steps + 1))
-    upcoming: Any = next(drawn, None)  # batches are built one step ahead
     if (valid or lambada) and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(model, tokenizer, valid, lambada, cfg, world))
+        log.evaluation(start, evaluate(wrapped.module, source, valid, lambada, cfg))
+    batches = load(start + 1) if start < steps else []
     for step in range(start + 1, steps + 1):
         common.seed_step(cfg.seed, step, world.rank)
-        batches = upcoming  # this rank's micro-batches
-        if sites:
-            (gen_optimizer,) = gen_optimizers
-            for _ in range(cfg.gen_steps):  # none by default: passes after which only the generator moves
-                batch_backward(wrapped, list(sites), batches, count, scaler)
-                scaler.unscale_(gen_optimizer)
-                nn.utils.clip_grad_norm_(gen_parameters, max_norm)
-                scaler.step(gen_optimizer)
-                scaler.update()
-        totals = batch_backward(wrapped, list(sites), batches, count, scaler)  # the gradients of both players
+        for _ in range(cfg.gen_steps if dropouts else 0):  # none by default
+            batch_backward(wrapped, batches, dropouts, count, scaler)
+            scaler.unscale_(gen_optimizers[0])
+            nn.utils.clip_grad_norm_(gen_parameters, max_norm)
+            scaler.step(gen_optimizers[0])
+            scaler.update()
+        totals = batch_backward(wrapped, batches, dropouts, count, scaler)  # the gradients of both players
         dist.all_reduce(totals)
-        upcoming = next(drawn, None)  # the device is still busy, and the host first waits for it at .item()
+        batches = load(step + 1)  # the device is still busy, and the host first waits for it at .item()
 
-        for optimizer in [*optimizers, *gen_optimizers]:
+        for optimizer in optimizers + gen_optimizers:
             scaler.unscale_(optimizer)
         grad_norm = nn.utils.clip_grad_norm_(parameters, max_norm).item()
-        gen_grad_norm = nn.utils.clip_grad_norm_(gen_parameters, max_norm).item() if sites else 0.0
+        gen_grad_norm = nn.utils.clip_grad_norm_(gen_parameters, max_norm).item()
         common.require_finite(step, grad_norm + gen_grad_norm, scaler)
         lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=min_lr, cooldown=cfg.cooldown)
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
         if math.isfinite(grad_norm + gen_grad_norm):  # else fp16 overflowed, and every optimiser skips this step
-            for optimizer in [*optimizers, *gen_optimizers]:
+            for optimizer in optimizers + gen_optimizers:
                 scaler.step(optimizer)
-            for site, weight in sites.items():
-                site.observe(weight, weight.grad)
+            for dropout, weight in dropouts.items():
+                dropout.observe(weight, weight.grad)
         scaler.update()
 
-        loss, drop_rate = totals.tolist()
-        of_agd = {"drop_rate": drop_rate, "gen_grad_norm": gen_grad_norm} if sites else {}
-        log.train(step, loss=loss, grad_norm=grad_norm, lr=lr, **of_agd, tokens_per_sample=cfg.block_size)
+        loss, aux_loss, drop_rate = totals.tolist()
+        extras = {"aux_loss": aux_loss} if wrapped.module.aux_weight else {}
+        extras |= {"drop_rate": drop_rate, "gen_grad_norm": gen_grad_norm} if dropouts else {}
+        log.train(step, loss=loss, grad_norm=grad_norm, lr=lr, **extras, tokens_per_sample=cfg.block_size)
         if (valid or lambada) and common.due(step, cfg.eval_steps, steps):
-            scores = evaluate(model, tokenizer, valid, lambada, cfg, world)
+            scores = evaluate(wrapped.module, source, valid, lambada, cfg)
             log.evaluation(step, scores)
-            if valid and checkpoints.improved(scores["valid_loss"]):
-                export(model, tokenizer, cfg, "best")
+            if valid and exports.is_best(scores["valid_loss"]):
+                export(model, source, exports, "best", step)
         if step < steps and stop.on_any_rank(world):
             checkpoints.save(step, stopping=True)
-            return log.close(finished=False)
+            return log.close()
         if common.due(step, cfg.save_steps, steps):
             checkpoints.save(step)
-    export(model, tokenizer, cfg, "final")
-    log.close(finished=True)
+    export(model, source, exports, "final", max(start, steps))
+    log.finish(exports)
+    stop.restore_handlers()
 
 
 # ======================================================================================================================
@@ -353,107 +344,81 @@ def main() -> None:
 
 # ---------------------------------------------------------------- Data
 
-SHARD_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 int32 that head a shard of llm.c
-_TOKEN_FILES = (".bin", ".npy")
+TOKEN_FILES = (".bin", ".npy")
+LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 int32 that a shard of llm.c begins with
 
 
-def _token_file(path: Path) -> np.memmap:
-    """The ids of a .npy file, a headed shard or a raw uint16 file, mapped where they lie."""
-    require(path.suffix.lower() in _TOKEN_FILES, f"{path}: a token file cannot be read while compressed; unpack it")
+def token_file(path: Path) -> np.memmap:
+    """The ids of a .npy file, a shard of llm.c or a raw uint16 file, mapped where they lie."""
+    require(path.suffix.lower() in TOKEN_FILES, f"{path}: a token file cannot be read while compressed; unpack it")
     header, size = np.fromfile(path, "<i4", 256), path.stat().st_size
-    if path.suffix.lower() == ".npy" or header.tobytes().startswith(b"\x93NUMPY"):
-        with common.or_fail((ValueError, EOFError), f"{path}: cannot be read", "save it again with np.save"):
+    require(not header.tobytes().startswith(b"LITPKDS"), f"{path}: is litgpt's format; save its ids with np.save")
+    with common.or_fail((ValueError, EOFError, IndexError), f"{path}: is empty or truncated", "copy it again"):
+        if path.suffix.lower() == ".npy" or header.tobytes().startswith(b"\x93NUMPY"):
             ids = np.load(path, mmap_mode="r")
-        is_stream = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu" and ids.dtype.isnative
-        require(is_stream, f"{path}: holds {ids.dtype} of shape {ids.shape}; save integer token ids of shape (N,)")
-        return ids
-    require(
-        not header.tobytes().startswith(b"LITPKDS"), f"{path}: is a packed set of litgpt; save its ids with np.save"
-    )
-    headed = len(header) > 0 and int(header[0]) in SHARD_TYPES
-    dtype, start = (np.dtype(SHARD_TYPES[int(header[0])]), 1024) if headed else (np.dtype("<u2"), 0)
-    count = int(header[2]) if headed and size >= start else max(0, size - start) // dtype.itemsize
-    whole = count and size == start + count * dtype.itemsize
-    require(whole, f"{path}: is empty or truncated ({size:,} bytes for {count:,} tokens); copy it again")
-    ids = np.memmap(path, dtype, "r", start, count)
-    # Read in halves, ids of 32 or 64 bits have a tiny number at every second place. No text does that.
-    is_wide = not headed and count % 2 == 0 and ids[0 : 2**16 : 2].max() > 3 and ids[1 : 2**16 : 2].max() <= 3
-    cure = "save them as .npy, which states their type. A run begun on them exports with --resume --max_steps 0"
-    require(not is_wide, f"{path}: its ids are not 16-bit; {cure}")
+        elif int(header[0]) in LLMC_TYPES:
+            ids = np.memmap(path, LLMC_TYPES[int(header[0])], "r", 1024, int(header[2]))
+        else:
+            ids = np.memmap(path, "<u2", "r")
+            # Read in halves, ids of 32 or 64 bits have a tiny number at every second place. No text does that.
+            is_wide = size % 4 == 0 and ids[0 : 2**16 : 2].max() > 3 and ids[1 : 2**16 : 2].max() <= 3
+            require(not is_wide, f"{path}: its ids are not 16-bit; save them as .npy, which states their type")
+    is_stream = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu" and ids.dtype.isnative
+    require(is_stream, f"{path}: holds {ids.dtype} of shape {ids.shape}; save integer token ids of shape (N,)")
+    require(size == ids.offset + ids.nbytes, f"{path}: is longer than its header says; copy it again")
     return ids
 
 
-def binary_tokens(path: Path, vocabulary: int) -> Iterator[np.ndarray]:
-    """The ids of a token file, in checked blocks."""
-    tokens = _token_file(path)
-    for first in range(0, len(tokens), 2**22):
+def checked_blocks(path: Path, vocabulary: int) -> Iterator[np.ndarray]:
+    tokens = token_file(path)
+    for first in cache.progress(range(0, len(tokens), 2**22), f"checked blocks of {path}"):
         ids = np.array(tokens[first : first + 2**22])
-        place = int(ids.argmin() if ids.min() < 0 else ids.argmax())
-        problem = f"token {first + place:,} has id {ids[place]}, outside the vocabulary of {vocabulary:,}"
-        require(0 <= int(ids[place]) < vocabulary, f"{path}: {problem}; use the model whose tokenizer wrote it")
+        index = int(ids.argmin() if ids.min() < 0 else ids.argmax())
+        problem = f"token {first + index:,} has id {ids[index]}, outside the vocabulary of {vocabulary:,}"
+        require(0 <= int(ids[index]) < vocabulary, f"{path}: {problem}; use the model whose tokenizer wrote it")
         yield ids
 
 
-def text_pieces(
-    path: Path, encoding: str, size: int = 20_000, columns: common.Columns | None = None
-) -> Iterator[tuple[str, bool]]:
-    """Yield (text, whether a document ends there). A text file is one document, in pieces of about `size`."""
-    columns = columns or common.Columns()
-    if columns.holds_rows(path, encoding):
-        for where, row in columns.rows(path, encoding):
-            if (text := common.text_field(where, row)).strip():
-                *parts, last = common.text_parts(text)
-                yield from ((part, False) for part in parts)
-                yield last, True
+def text_pieces(path: Path, columns: Columns, size: int = 20_000) -> Iterator[str | None]:
+    """Pieces of text, with None after each document. A row is a document, and so is a whole text file."""
+    if readers.holds_rows(path, columns.encoding):
+        for text in columns.texts(path):
+            yield from cache.text_parts(text)
+            yield None
         return
     piece = ""
-    for _, line in common.read_lines(path, encoding):
-        *parts, piece = common.text_parts(piece + line)  # which cuts only a very long one
-        yield from ((part, False) for part in parts)
+    for _, line in readers.read_lines(path, columns.encoding):
+        *parts, piece = cache.text_parts(piece + line)  # which cuts only a very long one
+        yield from parts
         words = piece.rstrip()
         # No token of GPT-2 runs from a word into the white space after it, so a cut there changes no id.
         if len(words) > size and piece.startswith((" ", "\t", "\n"), len(words)):
-            yield words, False
+            yield words
             piece = piece[len(words) :]
-    yield piece, True
+    yield from (piece, None)
 
 
-def _end_of_text(tokenizer: Any) -> int | None:
+def opening_ids(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a text, such as Llama's <s>. GPT-2's puts nothing."""
+    whole, bare = tokenizer.encode("a b"), tokenizer.encode("a b", add_special_tokens=False)
+    return whole[: whole.index(bare[0])] if bare else whole[:1]
+
+
+def end_id(tokenizer: Any) -> int | None:
     """Chinese GPT-2s have BERT's tokenizer, and end a document with its [SEP]."""
     return tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
 
 
-def corpus_tokens(
-    files: list[Path],
-    tokenizer: Any,
-    vocabulary: int,
-    encoding: str,
-    columns: common.Columns | None = None,
-    counts: Counter[str] | None = None,
-) -> Iterator[Any]:
-    end = _end_of_text(tokenizer)
-    unknown = None if tokenizer.unk_token_id == end else tokenizer.unk_token_id  # GPT-2's own can spell anything
-    for path in files:
-        if common.suffix(path) in _TOKEN_FILES:
-            yield from binary_tokens(path, vocabulary)
-            continue
-        require(end is not None, "the tokenizer has no token to end a document; set its eos_token, or give token files")
-        for pieces in common.text_batches(text_pieces(path, encoding, columns=columns)):
-            encoded = tokenizer([text for text, _ in pieces], add_special_tokens=False)["input_ids"]
-            for ids, (_, ends) in zip(encoded, pieces, strict=True):
-                if counts is not None and unknown is not None:
-                    counts["unknown"] += ids.count(unknown)
-                ids += [end] if ends else []
-                common.require_embedded(tokenizer, ids)
-                yield ids
-
-
-class _Place(NamedTuple):
-    """Where a file's ids lie."""
-
-    length: int
-    offset: int  # bytes into a token file; for a text, ids into the cache
-    item_size: int = 0  # bytes of an id in a token file; a text has none
+def text_tokens(path: Path, columns: Columns, source: models.Source) -> Iterator[list[int]]:
+    opening, end, opens = opening_ids(source.tokenizer), end_id(source.tokenizer), True
+    require(end is not None, "the tokenizer has no token to end a document; set its eos_token, or give token files")
+    for pieces in cache.text_batches(text_pieces(path, columns)):
+        encoded = source.tokenizer([piece or "" for piece in pieces], add_special_tokens=False)["input_ids"]
+        for piece, ids in zip(pieces, encoded, strict=True):
+            ids = (opening if opens else []) + ([end] if piece is None else ids)
+            source.require_embedded(ids)
+            opens = piece is None
+            yield ids
 
 
 class Windows:
@@ -462,321 +427,288 @@ class Windows:
     Text is tokenised into the cache. Token files stay where they lie, and none is held open.
     """
 
-    def __init__(self, paths: list[str], flag_name: str, tokenizer: Any, vocabulary: int, cfg: Config) -> None:
-        counts, columns = Counter[str](), common.Columns(cfg.fields)
-        files = common.text_files(
-            cfg, paths, flag_name, columns, suffixes=(".txt", ".bin"), newer=(".npy", ".csv", ".tsv")
+    def __init__(self, files: list[Path], flag_name: str, source: models.Source, cfg: Config) -> None:
+        tokenizer, vocabulary = source.tokenizer, source.config.vocab_size
+        self.size, self.dtype = cfg.block_size, np.uint16 if vocabulary <= 2**16 else np.uint32
+        # A model that was trained on texts that open with <s> may be useless on a window that does not.
+        self.opening = [] if cfg.from_scratch else opening_ids(tokenizer)[:1]
+        columns, found = Columns(cfg.fields, cfg.encoding), Json(layout=[], unknown=0, largest=0)
+        key, texts = (
+            ("tokens", models.tokenizer_key(tokenizer), vocabulary),
+            self._survey(files, columns, source, found),
         )
-        dtype, survey = np.uint16 if vocabulary <= 2**16 else np.uint32, Json()
-        streams = (
-            (path, corpus_tokens([path], tokenizer, vocabulary, cfg.encoding, columns, counts)) for path in files
-        )
-        key = ("tokens", common.tokenizer_key(tokenizer), _end_of_text(tokenizer), vocabulary)
-        self._cache = common.Cache(cfg, files, key, dtype, _survey(streams, dtype, survey), counts, columns, survey)
-        self._places = [_Place(*place) for place in self._cache.notes["places"]]
-        self._starts = np.cumsum([0, *(place.length for place in self._places)])
-        self.size, tokens = cfg.block_size, int(self._starts[-1])
+        self.cache = cache.Cache(cfg.cache_dir, files, key, self.dtype, texts, columns, found)
+        found = self.cache.counts  # an earlier run may have done the survey
+        self.starts = np.cumsum([0, *(length for length, _, _ in found["layout"])])
+        tokens = int(self.starts[-1])
         problem = f"{flag_name}: {files[0]} has {tokens:,} tokens, and one window needs {self.size + 1:,}"
         require(tokens > self.size, f"{problem}; add text or lower --block_size")
         most = cfg.max_valid_samples if flag_name == "--valid_data" else 0
-        self._kept, self.digest = common.capped((tokens - 1) // self.size, most, self._cache.notes["digest"])
-
-    def __len__(self) -> int:
-        return len(self._kept)
-
-    @functools.cached_property
-    def tokens(self) -> np.ndarray:
-        """All ids in memory at once, which training never needs."""
-        return self._read(0, self._starts[-1])
-
-    def _read(self, start: int, stop: int) -> np.ndarray:
-        parts = []
-        while start < stop:  # a window may run over the edge of a file
-            number = self._starts.searchsorted(start, "right") - 1
-            path, (length, offset, size) = self._cache.files[number], self._places[number]
-            first = start - self._starts[number]
-            count = min(stop - start, length - first)
-            if size:
-                with common.or_fail((OSError, ValueError), f"{path} has changed", "restore it, then --resume"):
-                    parts.append(np.fromfile(path, f"<u{size}", count, offset=offset + first * size).reshape(count))
-            else:
-                parts.append(self._cache.values[offset + first :][:count])
-            start += count
-        return np.concatenate(parts).astype(self._cache.values.dtype)
-
-    def _report(self, flag_name: str, tokenizer: Any) -> None:
-        cache, tokens = self._cache, self._starts[-1]
+        self.kept, self.digest = cache.evenly_spread((tokens - 1) // self.size, most, found["digest"])
         facts = (
-            f"{tokens:,} tokens, {cache.counts['unknown'] / tokens:.2%} unknown; the largest id is "
-            f"{cache.notes['largest']:,}, in a vocabulary of {tokenizer.table_size:,}; the last "
-            f"{(tokens - 1) % self.size:,} tokens fill no window"
+            f"{tokens:,} tokens, {found['unknown'] / tokens:.2%} unknown; the largest id is {found['largest']:,}, in a "
+            f"vocabulary of {vocabulary:,}; the last {(tokens - 1) % self.size:,} fill no window of {self.size:,}"
         )
-        example = [token for token in self._read(0, min(self.size, 48)).tolist() if token < len(tokenizer)]
-        cache.report(flag_name, facts, repr(tokenizer.decode(example)))
+        example = [token for token in self.read(0, min(self.size, 48)).tolist() if token < len(tokenizer)]
+        self.cache.report(flag_name, facts, repr(tokenizer.decode(example)))
 
-    def load(self, indices: list[int], device: torch.device) -> Tensor:
-        starts = [self._kept[index] * self.size for index in indices]
-        windows = [self._read(start, start + self.size + 1) for start in starts]
-        return common.to_device(np.array(windows, np.int64), device)  # (B, T + 1)
-
-
-def _survey(streams: Iterable[tuple[Path, Any]], dtype: Any, found: Json) -> Iterator[np.ndarray]:
-    """Go through each file's ids, and yield those of the texts. `found` gets the places, largest id and digest."""
-    digest, places, largest, cached = hashlib.sha256(), [], 0, 0
-    with common.progress("checked", "B") as bar:
-        for path, blocks in streams:
-            is_text, start = common.suffix(path) not in _TOKEN_FILES, cached
-            for ids in (np.asarray(block, dtype) for block in blocks):
+    def _survey(self, files: list[Path], columns: Columns, source: models.Source, found: Json) -> Iterator[np.ndarray]:
+        """Yield the ids of the texts. `found` gets the digest of all ids, and for each file where its ids lie."""
+        digest, cached = hashlib.sha256(), 0
+        for path in files:
+            is_text, start = readers.suffix(path) not in TOKEN_FILES, cached
+            blocks = text_tokens(path, columns, source) if is_text else checked_blocks(path, source.config.vocab_size)
+            for ids in (np.asarray(block, self.dtype) for block in blocks):
                 digest.update(ids.data)
-                largest = max(largest, int(ids.max(initial=0)))
+                found["largest"] = max(found["largest"], int(ids.max(initial=0)))
                 if is_text:
+                    found["unknown"] += int(np.sum(ids == models.unknown_id(source.tokenizer)))
                     cached += len(ids)
                     yield ids
-                else:
-                    bar.update(ids.nbytes)
             if is_text:
-                places.append(_Place(cached - start, start))
+                found["layout"].append((cached - start, start, None))
             else:
-                ids = _token_file(path)
-                places.append(_Place(len(ids), ids.offset, ids.itemsize))
-    found.update(places=places, largest=largest, digest=digest.hexdigest()[:16])
+                ids = token_file(path)
+                found["layout"].append((len(ids), ids.offset, ids.dtype.str))
+        found["digest"] = digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return len(self.kept)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        parts = []
+        while start < stop:  # a window may run over the edge of a file
+            number = self.starts.searchsorted(start, "right") - 1
+            path, (length, offset, dtype) = self.cache.files[number], self.cache.counts["layout"][number]
+            first = start - self.starts[number]
+            count = min(stop - start, length - first)
+            if dtype:  # a token file, whose offset is in bytes
+                with common.or_fail((OSError, ValueError), f"{path} has changed", "restore it, then --resume"):
+                    offset += first * np.dtype(dtype).itemsize
+                    parts.append(np.fromfile(path, dtype, count, offset=offset).reshape(count))
+            else:
+                parts.append(self.cache.values[offset + first :][:count])
+            start += count
+        return np.concatenate(parts, dtype=np.int64, casting="unsafe")
+
+    def load(self, indices: list[int], device: torch.device) -> Tensor:
+        starts = [self.kept[index] * self.size for index in indices]
+        windows = np.stack([self.read(start, start + self.size + 1) for start in starts])  # (B, T + 1)
+        windows[:, : len(self.opening)] = self.opening
+        return common.to_device(windows, device)
 
 
-def training_batches(train: Windows, step: int, cfg: Config, world: World) -> list[Batch]:
-    """This rank's micro-batches."""
-    indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
-    shares = common.micro_batches(indices, cfg.micro_batch_size, world)
-    return [Batch(train.load(share, world.device), weights) for share, weights in shares]
+def load_lambada(cfg: Config, source: models.Source) -> cache.Cache:
+    """Two arrays a passage: its context, and its last word."""
+    files, columns = data_files([cfg.lambada_data], "--lambada_data", ()), Columns([], cfg.encoding)
+    tokenizer, most = source.tokenizer, positions(source.config)
+
+    def passages(opening: list[int]) -> Iterator[list[int]]:
+        for row in (row for path in files for row in columns.rows(path)):
+            before, _, last = row.text("text").rstrip()[-500_000:].rpartition(" ")
+            context, word = tokenizer([before, " " + last], add_special_tokens=False)["input_ids"]
+            room = most + 1 - len(opening) - len(word)
+            require(context and room > 0, f"{row.where}: needs a context, a space and a last word")
+            source.require_embedded(context + word)
+            yield from (opening + context[-room:], word)
+
+    key = ("lambada", models.tokenizer_key(tokenizer), most)
+    return cache.Cache(cfg.cache_dir, files, key, np.int64, passages(opening_ids(tokenizer)), columns, {})
 
 
-def load_lambada(cfg: Config, tokenizer: Any, positions: int) -> common.Cache:
-    """One array a passage: how many tokens its last word has, then the ids."""
-    files = common.data_files([cfg.lambada_data], "--lambada_data", (), ())
-
-    def passages() -> Iterator[list[int]]:
-        for where, row in (pair for path in files for pair in common.read_rows(path, cfg.encoding)):
-            context, _, word = common.text_field(where, row).rstrip()[-500_000:].rpartition(" ")
-            before, last = tokenizer([context, " " + word], add_special_tokens=False)["input_ids"]
-            require(before and len(last) <= positions, f"{where}: needs a context, a space and a last word")
-            common.require_embedded(tokenizer, before + last)
-            yield [len(last), *(before + last)[-positions - 1 :]]
-
-    return common.Cache(cfg, files, ("lambada", common.tokenizer_key(tokenizer), positions), np.int32, passages())
-
-
-def _load_splits(cfg: Config, config: Any, tokenizer: Any) -> tuple[Any, Windows | None, common.Cache | None]:
+def load_splits(cfg: Config, source: models.Source) -> tuple[Any, Any, cache.Cache | None]:
     def load(paths: list[str], flag_name: str) -> Windows:
-        windows = Windows(paths, flag_name, tokenizer, config.vocab_size, cfg)
-        windows._report(flag_name, tokenizer)
-        return windows
+        return Windows(data_files(paths, flag_name, (".txt", *TOKEN_FILES), valid_paths), flag_name, source, cfg)
 
-    common.use_sample(cfg, "prose", common.sample_prose())
-    train = None if cfg.only_exports else load(cfg.train_data, "--train_data")
-    valid = load(cfg.valid_data, "--valid_data") if cfg.valid_data else None
-    lambada = load_lambada(cfg, tokenizer, _positions(config)) if cfg.lambada_data else None
-    return train, valid, lambada
+    train_paths, valid_paths = sample.data_paths(cfg, "prose", sample.prose())
+    train = None if cfg.only_exports else load(train_paths, "--train_data")
+    if train and cfg.train_data:
+        train.cache.columns.require_used()
+    valid = load(valid_paths, "--valid_data") if valid_paths else None
+    return train, valid, load_lambada(cfg, source) if cfg.lambada_data else None
 
 
 # ---------------------------------------------------------------- The model
 
 
-def _positions(config: Any) -> int:
+def positions(config: Any) -> int:
     """Some families have no limit."""
     return getattr(config, "max_position_embeddings", 2**24)
 
 
-def _load_config(cfg: Config) -> Any:
-    """The model's config, which also settles --block_size."""
+def open_source(cfg: Config) -> models.Source:
+    """The model's config and tokenizer. They settle the defaults of --from_scratch, --dropout and --block_size."""
+    if cfg.from_scratch is None:
+        folder, weights = Path(cfg.model_name_or_path), r"\.(safetensors|pth?|h5|msgpack|gguf|onnx)|model.*\.bin"
+        lacks_weights = folder.is_dir() and not any(re.search(weights, file.name) for file in folder.iterdir())
+        cfg.from_scratch = "model_name_or_path" not in cfg.given or lacks_weights
     if cfg.dropout_mode == "none":
         cfg.dropout = 0.0
-    config = common.load_config(cfg)
-    family, positions = config.model_type, _positions(config)
+    source = models.Source(cfg)
+    config, family, most = source.config, source.config.model_type, positions(source.config)
     require(type(config) in MODEL_FOR_CAUSAL_LM_MAPPING, f"--model_name_or_path must be causal, not a {family}")
-    if family != "gpt2":
-        require(cfg.dropout_mode != "agd", f"--dropout_mode agd needs a GPT-2, not a {family}; use random or none")
-        cfg.block_size = cfg.block_size or min(positions, 1024)
-        if cfg.dropout and "dropout" not in cfg.given:
-            config.update(cfg.source_settings)  # its own rates again, in place of the flag's default
-    cfg.block_size = cfg.block_size or positions
-    require(cfg.block_size <= positions, f"--block_size must be at most the model's {positions}")
-    return config
+    if family == "gpt2":
+        cfg.dropout = config.embd_pdrop = config.resid_pdrop = 0.1 if cfg.dropout is None else cfg.dropout
+        config.attn_pdrop = 0.0  # dropping attention weights would leave the fused kernel
+    if cfg.dropout_mode == "agd":
+        require(family == "gpt2", f"--dropout_mode agd needs a GPT-2, not a {family}; use random or none")
+        require(0 < cfg.dropout <= 0.5, "--dropout_mode agd needs a --dropout above 0 and up to 0.5")
+    cfg.block_size = cfg.block_size or (most if family == "gpt2" else min(most, 1024))
+    require(cfg.block_size <= most, f"--block_size must be at most the model's {most}")
+    source.load_tokenizer()
+    return source
 
 
-def build_model(cfg: Config, config: Any, world: World) -> Any:
-    if "model_name_or_path" in cfg.given and "from_scratch" not in cfg.given and not cfg.is_resuming:
-        say("notice: starting from random weights; --from_scratch false loads the model's own")
-    common.pick_attention(cfg, config, world, cfg.block_size)
-    is_gpt2 = config.model_type == "gpt2"
-    if is_gpt2:
-        config.attn_pdrop = 0.0  # in no arm: it would leave the fused kernel
-        config.embd_pdrop = config.resid_pdrop = 0.0 if cfg.dropout_mode == "none" else cfg.dropout
-    model = common.load_model(cfg, AutoModelForCausalLM, config)
-    for name, weight in model.named_parameters():
-        if is_gpt2 and cfg.from_scratch and name.endswith("c_proj.weight"):  # as in the paper; some releases skip it
-            nn.init.normal_(weight, std=config.initializer_range / math.sqrt(2 * config.n_layer))
+def build_model(cfg: Config, source: models.Source, world: World) -> Any:
+    config = source.config
+    kernels.pick_attention(config, world, cfg.from_scratch, cfg.block_size)
+    # Nothing is padded here. A padding token's embedding would start at zero and never learn, though it may end texts.
+    config.pad_token_id = None
+    if hasattr(config, "output_router_logits"):  # `NextTokenLoss` asks for them itself
+        config.output_router_logits = False
+    model = source.load_model(AutoModelForCausalLM)
+    if config.model_type == "gpt2" and cfg.from_scratch:
+        for name, weight in model.named_parameters():
+            if name.endswith("c_proj.weight"):  # as in the paper; some releases of transformers skip it
+                nn.init.normal_(weight, std=config.initializer_range / math.sqrt(2 * config.n_layer))
+    origin = "random" if cfg.from_scratch else "pretrained"
+    say(f"{type(model).__name__} with {model.num_parameters():,} parameters, from {origin} weights")
+    return model.to(world.device)
+
+
+def build_optimizers(model: Any, cfg: Config) -> list[torch.optim.Optimizer]:
+    """Call before the adversary is installed: it has an optimiser of its own."""
+    layers = [layer for layer in model.base_model.modules() if layer is not model.get_output_embeddings()]
+    muon_layers = layers if cfg.optimizer == "muon" else []
+    return common.adamw_and_muon(model, muon_layers, cfg.weight_decay, betas=(cfg.beta1, cfg.beta2))
+
+
+def wrap(model: Any, source: models.Source, cfg: Config, world: World) -> Any:
+    """Try the model once, choose how its loss is computed, compile it if that is asked for, and replicate it."""
+    aux_weight = (
+        getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", 0)) if cfg.balance_experts else 0
+    )
+    with source.trial(model):
+        has_unused_weights = _try_own_loss(model)
+        is_tiled = not aux_weight and _logits_are_the_heads(model)  # only the whole model computes a router's loss
+        tiled = common.TiledLoss(token_losses, world.dtype, cfg.compile) if is_tiled else None
+        module = NextTokenLoss(model, world, tiled, aux_weight)
+        longest = torch.zeros(1, cfg.block_size + 1, dtype=torch.int64, device=world.device)
+        module(Batch(longest, torch.ones(1, device=world.device)))
     if not cfg.from_scratch:  # trained logits can lie near 1,000, where bf16 goes in steps of 4 or 8
-        head = model.get_output_embeddings()
-        head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
-        head.forward = torch.autocast(world.device.type, enabled=False)(head.forward)
-    with common.trial(cfg, model.to(world.device)):
-        longest = torch.zeros(1, (cfg.block_size or 1) + 1, dtype=torch.int64, device=world.device)
-        hidden_states(model, longest, world.dtype)
-        if not is_gpt2:
-            _require_next_token_loss(model)
-    return model
+        kernels.keep_in_fp32(model.get_output_embeddings(), world.device)
+    if cfg.compile:
+        _compile(model, cfg)
+    return common.replicate(module, world, has_unused_weights)
 
 
-def _require_next_token_loss(model: Any) -> None:
-    """Refuse a model that looks ahead, or whose own loss is another, such as one that also balances experts."""
+@torch.enable_grad()
+def _try_own_loss(model: Any) -> bool:
+    """Refuse a model that looks ahead, or whose own loss is another. Returns whether some weight gets no gradient."""
+    if model.config.model_type == "gpt2":
+        return False
     ids = torch.tensor([[1, 2], [1, 3]], device=model.device)
-    output, name = model(ids, labels=ids), f"--model_name_or_path: this {type(model).__name__}"
+    output, name = model(ids, labels=ids, use_cache=False), f"--model_name_or_path: this {type(model).__name__}"
     first = output.logits[:, 0]
     require((first[0] - first[1]).norm() <= 1e-5 * first.norm(), f"{name} sees later tokens; choose a causal model")
     is_plain = output.loss.isclose(F.cross_entropy(first, ids[:, 1]), rtol=1e-4)
-    require(is_plain, f"{name} has a loss of its own, such as a router's; turn that off, or choose another model")
+    require(is_plain, f"{name} has a loss of its own; turn that off, or choose another model")
+    trained = [p for p in model.parameters() if p.requires_grad]
+    return any(gradient is None for gradient in torch.autograd.grad(output.loss, trained, allow_unused=True))
 
 
-def build_optimizers(gpt2: Any, cfg: Config, world: World) -> list[torch.optim.Optimizer]:
-    """Call before the adversary is installed: it has an optimiser of its own."""
-    return common.adamw_and_muon(gpt2, cfg, world, gpt2.base_model.modules() if cfg.optimizer == "muon" else ())
+def _logits_are_the_heads(model: Any) -> bool:
+    """Whether the logits are the last states times the output matrix, with no bias, scale or soft cap."""
+    head, ids, are_equal = model.get_output_embeddings(), torch.tensor([[1, 2]], device=model.device), False
+    head.weight *= 1024  # fresh logits are too small for a soft cap to show, and a power of two comes off exactly
+    with suppress(AttributeError, RuntimeError):  # there are no such states, or they do not fit the matrix
+        states = model.base_model(ids, use_cache=False).last_hidden_state
+        are_equal = head.bias is None and model(ids, use_cache=False).logits.equal(F.linear(states, head.weight))
+    head.weight /= 1024
+    return are_equal
 
 
-def _head_loss_suits(model: Any, tokenizer: Any, length: int) -> bool:
-    """Whether the fast path gives the loss and gradients of `plain_loss`, on a few tokens and with no dropout."""
-    head, precision = model.get_output_embeddings().weight, torch.get_float32_matmul_precision()
-    windows = torch.randint(len(head), (2, min(length, 64) + 1), device=head.device)
-    windows[0, 1], windows[1, 1] = _end_of_text(tokenizer) or 0, tokenizer.pad_token_id or 0  # an edit may mask these
-    windows %= len(head)
-
-    def outcome(fast: bool) -> Tensor:
-        loss = NextTokenLoss(model, torch.float32, fast)(windows, head.new_tensor([1.0, 0.5]))
-        trained = [p for p in model.parameters() if p.requires_grad]
-        gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
-        return torch.stack([loss, *(gradient.norm(dim=-1).norm() for gradient in gradients)])
-
-    kept, head.data = head.data, torch.randn_like(head)  # fresh logits are too small for a soft cap to show
-    torch.set_float32_matmul_precision("highest")
-    model.base_model.eval()
-    plain, suits = outcome(fast=False), False
-    with suppress(RuntimeError):  # the states do not even fit the head
-        suits = bool(((outcome(fast=True) - plain).abs() <= 1e-4 * (plain.abs() + 1)).all())
-    model.train()
-    torch.set_float32_matmul_precision(precision)
-    head.data = kept
-    return suits
-
-
-def _speed_up(model: Any, tokenizer: Any, cfg: Config) -> None:
-    """Choose the path of the loss, build no needless masks, and compile if that is asked for."""
-    cfg.fast_loss = cfg.fast_loss and _head_loss_suits(model, tokenizer, cfg.block_size)
-    path = "HeadLoss, which equalled plain_loss in a trial" if cfg.fast_loss else "plain_loss"
-    say(f"{type(model).__name__} with {model.num_parameters():,} parameters; the loss is {path}")
-    if model.config.model_type == "gpt2":  # windows are never padded, but other families may mask a sliding window
-        common.skip_masks(model.config)
-    if not cfg.compile:
-        return
+def _compile(model: Any, cfg: Config) -> None:
+    parts = [model]
     if cfg.dropout_mode == "agd":
-        common.compile_blocks(model.transformer.drop)  # the one site outside the blocks
-    if cfg.dropout_mode == "agd" and cfg.gradient_checkpointing:
-        for block in model.transformer.h:
-            # A site records what it dropped, which a graph that has the recomputation inside it may not do.
-            common.compile_blocks(block.attn)
-            common.compile_blocks(block.mlp)
-    else:
-        common.compile_blocks(model)
+        if cfg.gradient_checkpointing:  # a layer records what it dropped, which a graph that recomputes it may not do
+            parts = [part for block in model.transformer.h for part in (block.attn, block.mlp)]
+        parts.append(model.transformer.drop)  # the one dropout layer outside the blocks
+    for part in parts:
+        kernels.compile_blocks(part)
 
 
 # ---------------------------------------------------------------- Evaluation and export
 
 
-@torch.no_grad()
-def _mean_loss(model: Any, valid: Windows, chosen: range, cfg: Config, world: World) -> Tensor:
-    summed_loss = NextTokenLoss(model, world.dtype, cfg.fast_loss)
+def _mean_loss(module: NextTokenLoss, valid: Windows, chosen: range, size: int) -> Tensor:
+    world = module.world
     total = torch.zeros((), dtype=torch.float64, device=world.device)
-    for indices in common.batched(chosen[world.rank :: world.size], cfg.micro_batch_size):
-        total += summed_loss(valid.load(indices, world.device), torch.ones(len(indices), device=world.device))
+    for indices in common.batched(chosen[world.rank :: world.size], size):
+        total += module(Batch(valid.load(indices, world.device), torch.ones(len(indices), device=world.device)))[0]
     dist.all_reduce(total)
     return total / (len(chosen) * valid.size)
 
 
-def validation_scores(gpt2: Any, valid: Windows, cfg: Config, world: World) -> dict[str, float]:
-    loss = _mean_loss(gpt2, valid, range(len(valid)), cfg, world)
-    return {"valid_loss": loss.item(), "perplexity": loss.exp().item()}
-
-
-def _adversary_edge(gpt2: Any, valid: Windows, cfg: Config, world: World) -> float:
+def _adversary_edge(module: NextTokenLoss, valid: Windows, size: int) -> float:
     """The loss under the generator's masks, less that under random masks with the same rate, noise and windows."""
-    sites: Any = nn.ModuleList(module for module in gpt2.modules() if isinstance(module, AdversarialDropout)).train()
+    dropouts: Any = nn.ModuleList(part for part in module.modules() if isinstance(part, AdversarialDropout)).train()
     chosen = range(0, len(valid), math.ceil(len(valid) / 256))
-    torch.manual_seed(world.rank)
-    edge = _mean_loss(gpt2, valid, chosen, cfg, world)
-    torch.manual_seed(world.rank)
-    with sites[0].generator.register_forward_hook(lambda _, __, logits: torch.zeros_like(logits)):  # equal: random
-        edge -= _mean_loss(gpt2, valid, chosen, cfg, world)
-    sites.eval()
+    torch.manual_seed(module.world.rank)
+    edge = _mean_loss(module, valid, chosen, size)
+    torch.manual_seed(module.world.rank)
+    with dropouts[0].generator.register_forward_hook(lambda _, __, logits: torch.zeros_like(logits)):  # equal: random
+        edge -= _mean_loss(module, valid, chosen, size)
+    dropouts.eval()
     return edge.item()
 
 
-def lambada_scores(gpt2: Any, passages: common.Cache, world: World) -> dict[str, float]:
+def lambada_scores(model: Any, passages: cache.Cache, world: World) -> dict[str, float]:
     """A last word is right if each of its tokens is the likeliest, in fp32, where few tie. Perplexity is per word."""
-    totals = torch.zeros(2, dtype=torch.float64, device=world.device)
-    for indices in common.batched(range(world.rank, len(passages), world.size), 8):
-        rows = [torch.tensor(passages[index], dtype=torch.int64, device=world.device) for index in indices]
-        inputs = nn.utils.rnn.pad_sequence([row[1:-1] for row in rows], batch_first=True)
-        for row, logits in zip(rows, gpt2(inputs, use_cache=False).logits, strict=True):
-            word = row[-row[0] :]
-            logits = logits[: len(row) - 2][-len(word) :]  # those that predict it
+    totals, count = torch.zeros(2, dtype=torch.float64, device=world.device), len(passages) // 2
+    for indices in common.batched(range(world.rank, count, world.size), 8):
+        words = [torch.tensor(passages[2 * index + 1], device=world.device) for index in indices]
+        rows = [torch.tensor([*passages[2 * index], *passages[2 * index + 1][:-1]]) for index in indices]
+        inputs = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(world.device)
+        for row, word, logits in zip(rows, words, model(inputs, use_cache=False).logits, strict=True):
+            logits = logits[len(row) - len(word) : len(row)]  # those that predict the word
             totals[0] += F.cross_entropy(logits, word, reduction="sum")
             totals[1] += (logits.argmax(dim=1) == word).all()
     dist.all_reduce(totals)
-    loss, accuracy = totals / len(passages)
+    loss, accuracy = totals / count
     return {"lambada_accuracy": accuracy.item(), "lambada_perplexity": loss.exp().item()}
 
 
+def _sample_text(model: Any, tokenizer: Any) -> str:
+    start = torch.tensor([opening_ids(tokenizer) or [end_id(tokenizer) or 0]], device=model.device)
+    length = min(32, positions(model.config))
+    ids = model.generate(start, attention_mask=torch.ones_like(start), do_sample=True, top_k=40, max_length=length)
+    return tokenizer.decode(ids[0, start.shape[1] :])
+
+
 @torch.no_grad()
-def evaluate(
-    gpt2: Any, tokenizer: Any, valid: Windows | None, lambada: common.Cache | None, cfg: Config, world: World
-) -> Json:
-    gpt2.eval()
-    scores: Json = validation_scores(gpt2, valid, cfg, world) if valid else {}
+def evaluate(module: NextTokenLoss, source: models.Source, valid: Any, lambada: Any, cfg: Config) -> Json:
+    module.eval()
+    scores: Json = {}
+    if valid:
+        loss = _mean_loss(module, valid, range(len(valid)), cfg.micro_batch_size)
+        scores |= {"valid_loss": loss.item(), "perplexity": loss.exp().item()}
     with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
-        if valid and any(isinstance(module, AdversarialDropout) for module in gpt2.modules()):
-            scores["adversary_edge"] = _adversary_edge(gpt2, valid, cfg, world)
-        scores |= lambada_scores(gpt2, lambada, world) if lambada else {}
+        if valid and cfg.dropout_mode == "agd":
+            scores["adversary_edge"] = _adversary_edge(module, valid, cfg.micro_batch_size)
+        if lambada:
+            scores |= lambada_scores(module.model, lambada, module.world)
         torch.manual_seed(cfg.seed)
-        start = torch.tensor([[_end_of_text(tokenizer) or 0]], device=world.device)
-        count = min(31, _positions(gpt2.config) - 1)
-        ids = gpt2.generate(
-            start, attention_mask=torch.ones_like(start), do_sample=True, top_k=40, max_new_tokens=count
-        )
-    gpt2.train()
-    return scores | {"sample": tokenizer.decode(ids[0, 1:])}
+        scores["sample"] = _sample_text(module.model, source.tokenizer)
+    module.train()
+    return scores
 
 
 @common.on_rank_zero
-def export(gpt2: Any, tokenizer: Any, cfg: Config, name: str) -> None:
+def export(model: Any, source: models.Source, exports: Exports, name: str, step: int) -> None:
     """The plain model: AGD's generator stays behind in the checkpoints."""
-    with common.whole_folder(Path(cfg.output_dir, name)) as folder:
-        weights = {key: weight for key, weight in gpt2.state_dict().items() if "drop" not in key}
-        common.save_model(gpt2, tokenizer, cfg, folder, weights)
-
-
-# ---------------------------------------------------------------- Flags and start-up
-
-
-def _open_run(cfg: Config, world: World, train: Any, valid: Windows | None) -> tuple[common.Checkpoints, int]:
-    """Take the output folder and say what will happen. Also returns the number of steps."""
-    fixed = ("block_size", "optimizer", "dropout_mode")
-    checkpoints = common.Checkpoints(cfg, world, fixed, valid and valid.digest, train_data=train and train.digest)
-    steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
-    idle = {
-        "max_epochs": cfg.max_steps is not None,
-        "dropout": cfg.dropout_mode == "none",
-        ("gen_lr", "gen_steps", "gen_entropy"): cfg.dropout_mode != "agd",
-        "eval_steps": not (valid or cfg.lambada_data),
-    }
-    common.announce(cfg, world, steps, len(train or ()), f"windows of {cfg.block_size:,} tokens", idle)
-    return checkpoints, steps
+    with exports.writing(name, step) as folder:
+        source.export(model, folder, {key: weight for key, weight in model.state_dict().items() if "drop" not in key})
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ torch.set_num_threads(1)
 RELEASES = {
     1: "76ea74183aaba405f0dce6f7577e51846eb2aa48",
     2: "76e5726a9c512d2e00a4cc2fd73dde9d24e4ca7b",
+    3: "7f9bcb4e1d996c58c5eb7d5d198bab8487009957",
 }  # by the format that each stored
 
 

@@ -8,7 +8,7 @@ for name in (
     *("torch.distributed.fsdp", "transformers.optimization", "transformers.hf_argparser", "peft", "pytest"),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("auto", "bert", "gpt2", "t5", "mt5")),
     *("transformers.models.auto.tokenization_auto", "torch.utils.serialization", "multiprocessing.synchronize"),
-    *("PIL.ImageDraw", "PIL.ImageFont", "PIL.PngImagePlugin", "common"),
+    *("PIL.ImageDraw", "PIL.ImageFont", "PIL.PngImagePlugin", "common", "trainer_io.log", "trainer_io.models"),
 ):
     importlib.import_module(name)
 with contextlib.suppress(ImportError, AttributeError):  # a table of patterns that the first load or save compiles

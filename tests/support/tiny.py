@@ -90,7 +90,7 @@ JOBS = {
         "pairs_{}.jsonl",
         "--chunk_sizes 5 4 --q_len 8 --d_len 24 --num_negatives 2",
     ),
-    "gpt2": ("gpt2_pretrain.py", "gpt2", "text_{}.txt", "--block_size 16 --micro_batch_size 2"),
+    "gpt2": ("gpt2_pretrain.py", "gpt2", "text_{}.txt", "--from_scratch --block_size 16 --micro_batch_size 2"),
     "t5": ("t5_span.py", "mt5", "mixed_{}.txt", "--source_max_token_len 24 --micro_batch_size 2"),
     "pixels": (
         "latent_gpt2.py",

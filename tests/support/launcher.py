@@ -14,10 +14,10 @@ from pathlib import Path
 
 import torch
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["warm_up"])
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests/support"), *filter(None, [os.environ.get("PYTHONPATH")])])
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # else an import that looks for a GPU would bar forks from using it
 # Tests compare bits, so they keep off any GPU; test_cuda.py undoes this.
 ENV = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
@@ -34,7 +34,8 @@ def rank_main(root, script, argv, env, logs, rank, prelude):
     os.environ.update(env)
     sys.path.insert(0, str(root))
     if root != ROOT:
-        del sys.modules["common"]  # the server has imported today's
+        for name in [name for name in sys.modules if name.partition(".")[0] in ("common", "trainer_io")]:
+            del sys.modules[name]  # the server has imported today's
     torch.set_num_threads(1)
     for number, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{logs}/{name}", os.O_WRONLY | os.O_APPEND), number)

@@ -1,0 +1,176 @@
+"""Give the columns of a row their roles, such as text or query: by --fields, or else by their names."""
+
+import ast
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from common import Json, fail, require, say
+from trainer_io import readers
+
+_BRACED = re.compile(r"\{([^{}]*)\}")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+
+
+class Entry(NamedTuple):
+    """One ROLE=COLUMN of --fields."""
+
+    role: str
+    value: str  # a column, or a template such as "{title}: {body}"
+
+    @property
+    def columns(self) -> list[str]:
+        return [name.strip().lower() for name in _BRACED.findall(self.value) or [self.value]]
+
+
+class Columns:
+    """Reads rows. `roles` maps each role to a regular expression for the names of the columns that have it."""
+
+    def __init__(self, fields: Sequence[str], encoding: str, roles: dict[str, str] | None = None) -> None:
+        self.encoding, self.roles = encoding, roles or {"text": "text"}
+        self.entries = [Entry(*field.partition("=")[::2]) for field in fields]
+        for role, value in self.entries:
+            require(role in self.roles and value, f"--fields takes ROLE=COLUMN with one of {[*self.roles]}: {role!r}")
+        self.found: dict[str, str] = {}  # for the start-up report: from a column or template to its role, or "ignored"
+        self.skipped = 0  # empty rows, and lines above a header
+
+    def rows(self, path: Path, default_header: list[str] | None = None) -> Iterator["Row"]:
+        """With a `default_header`, a table may have none of its own."""
+        is_table = readers.suffix(path) in readers.TABLES
+        if path.is_dir() or readers.suffix(path) in (".parquet", ".arrow"):
+            rows = readers.arrow_rows(path)
+        else:
+            rows = self._table_rows(path, default_header) if is_table else readers.json_rows(path, self.encoding)
+        for where, cells in rows:
+            require(isinstance(cells, dict), f"{where}: a row must be an object with named fields")
+            yield Row(where, cells, self, is_table)
+
+    def texts(self, path: Path) -> Iterator[str]:
+        """The role "text" of each row, where it is not blank."""
+        for row in self.rows(path):
+            if (text := row.text("text")).strip():
+                yield text
+            else:
+                self.skipped += 1
+
+    def require_used(self) -> None:
+        """After the training data: a misspelt entry of --fields must not pass unnoticed."""
+        for role, value in self.entries:
+            require(self.found.get(value) == role, f"--fields {role}={value}: no row has that column; check its name")
+
+    def report(self) -> None:
+        parts = [name for entry in self.entries if entry.value in self.found for name in entry.columns]
+        inside = {name for part in parts for name in (part, part.split(".")[0])}
+        found = {name: role for name, role in self.found.items() if role != "ignored" or name not in inside}
+        by_role = {role: [name for name in found if found[name] == role] for role in (*self.roles, "ignored")}
+        listed = "; ".join(f"{role} {names}" for role, names in by_role.items() if names) or "none"
+        say(f"  fields: {listed}" + (f"; skipped {self.skipped:,} empty rows or title lines" if self.skipped else ""))
+
+    def _table_rows(self, path: Path, default_header: list[str] | None) -> readers.Rows:
+        named = [name for entry in self.entries for column in entry.columns for name in (column, column.split(".")[0])]
+        if header := readers.find_header(path, self.encoding, "|".join([*self.roles.values(), *map(re.escape, named)])):
+            self.skipped += header[0]
+            return readers.table_rows(readers.table_cells(path, self.encoding, *header))
+        top = [line for _, line in itertools.islice(readers.read_lines(path, self.encoding), 10) if line.strip()]
+        marks = {"\t"} if readers.suffix(path) == ".tsv" else set(re.sub('"[^"]*"', "", "".join(top[:1]))) & set(",;\t")
+        if default_header and not self.entries and len(marks) == 1:
+            cells = readers.table_cells(path, self.encoding, 0, marks.pop())
+            where, first = next(cells, ("", []))
+            if _cannot_be_header(first) and len(first) <= len(default_header):
+                width = len(first) if readers.suffix(path) == ".csv" else None  # there, a comma may lack its quoting
+                return readers.table_rows(itertools.chain([(where, first)], cells), default_header[:width])
+        fail(
+            f"{path}:1: no header names any of {named or [*self.roles]}, and the file begins {''.join(top)[:200]!r}; "
+            f"name its columns with --fields, as in {next(iter(self.roles))}=COLUMN, or add a header"
+        )
+
+
+def _cannot_be_header(cells: list[str]) -> bool:
+    """Two or more texts, of which one is a sentence and none a number."""
+    has_sentence = any(len(cell.split()) > 4 or len(cell) > 40 or re.search("[.?!。？！]", cell[-2:]) for cell in cells)
+    has_number = any(re.fullmatch(r"[-\d. ]+", cell) for cell in cells)
+    return has_sentence and not has_number and len(cells) > 1 and all(cells[:2])
+
+
+class Row:
+    """Its `cells` have names in lower case, and hold "" for a null or a NaN. Ask it for a role."""
+
+    def __init__(self, where: str, cells: Json, columns: Columns, is_table: bool = False) -> None:
+        self.where, self.columns, self.is_table = where, columns, is_table
+        self.cells = {
+            name.strip().lower(): "" if cell is None or cell != cell else cell for name, cell in cells.items()
+        }
+        if len(columns.found) < 100:
+            columns.found = dict.fromkeys(self.cells, "ignored") | columns.found
+
+    def sources(self, role: str) -> list[str]:
+        """The columns or templates that have `role`. An entry of --fields holds where a row has a column of it."""
+        entries = [entry for entry in self.columns.entries if any(self._cell(c) is not None for c in entry.columns)]
+        if named := [entry.value for entry in entries if entry.role == role]:
+            return named
+        taken = {name for entry in entries for name in entry.columns}
+        return sorted(name for name in self.cells if name not in taken and re.fullmatch(self.columns.roles[role], name))
+
+    def text(self, role: str) -> str:
+        """The one text that has `role`."""
+        texts = {self.checked(role, value) for value in self._values(role, required=True)}
+        require(len(texts) == 1, f"{self.where}: several columns give the {role}; name one, or join them in a template")
+        return texts.pop()
+
+    def items(self, role: str, required: bool = True) -> list[Any]:
+        """All that has `role`, in any number of columns, each of which may hold a list. Empty cells give nothing."""
+        values = [_unpacked(value) if self.is_table else value for value in self._values(role, required)]
+        items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+        return [item for item in items if item not in ("", None)]
+
+    def checked(self, name: str, text: Any) -> str:
+        if not isinstance(text, str):
+            fail(f"{self.where}: {name!r} must hold text, not {json.dumps(text, default=str)[:40]}")
+        if len(text) >= readers.MAX_LINE or re.search("[\ud800-\udfff]", text):
+            fail(f"{self.where}: {name!r} is over {readers.MAX_LINE:,} characters or holds half a surrogate pair")
+        return text
+
+    def _values(self, role: str, required: bool) -> list[Any]:
+        sources = self.sources(role)
+        if required and not sources:
+            cure = f"name one with --fields {role}=COLUMN"
+            fail(f"{self.where}: no column gives the {role}; there are {list(self.cells)[:10]}, so {cure}")
+        for source in sources:
+            self.columns.found[source] = role
+        return [_BRACED.sub(self._filled, name) if _BRACED.search(name) else self._cell(name) for name in sources]
+
+    def _filled(self, braced: re.Match[str]) -> str:
+        """In a template a number will do too."""
+        cell = self._cell(braced[1])
+        require(cell is not None, f"{self.where}: there is no column {braced[1]!r} among {list(self.cells)[:10]}")
+        return str(cell) if isinstance(cell, int | float) else self.checked(braced[1], cell)
+
+    def _cell(self, name: str) -> Any:
+        name = name.strip().lower()
+        return self.cells[name] if name in self.cells else _reach(self.cells, name)
+
+
+def _reach(value: Any, name: str) -> Any:
+    """What a dotted name, such as answers.text, finds inside an object, or in each item of a list."""
+    if isinstance(value, list):
+        return [_reach(item, name) for item in value]
+    first, _, rest = name.partition(".")
+    found = {str(key).lower(): item for key, item in value.items()}.get(first) if isinstance(value, dict) else None
+    return _reach(_unpacked(found), rest) if rest else found
+
+
+def _unpacked(cell: Any) -> Any:
+    """A table's cell, or the list or object that JSON, pandas or numpy has written into it."""
+    if not (isinstance(cell, str) and re.fullmatch(r"""\s*(\[\s*(['"{].*)?\]|\('.*\)|\{['"].*\})\s*""", cell, re.S)):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if not re.sub(_QUOTED, "", cell).strip("[](), \n"):  # numpy puts no commas between texts
+            return [ast.literal_eval(text) for text in re.findall(_QUOTED, cell)]
+        return ast.literal_eval(cell.strip())
+    return cell

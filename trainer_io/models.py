@@ -1,0 +1,197 @@
+"""Load a Hugging Face model with its config and tokenizer, and export it as an ordinary folder."""
+
+import inspect
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from common import Flags, Json, fail, or_fail, require, say
+from trainer_io import disk
+
+
+class Source:
+    """The model that a run starts from. It keeps what an export gives back: tokenizer files and dropout rates."""
+
+    def __init__(self, cfg: Flags) -> None:
+        self.cfg, self.name, self.overrides = cfg, cfg.model_name_or_path, _parse_overrides(cfg.config_overrides)
+        self.tokenizer: Any = None
+        self.tokenizer_files: dict[str, bytes] = {}  # saved anew, a tokenizer no longer loads in older libraries
+        self.generation_config: Any = None
+        disk.require_complete(self.name)
+        with self.loading():
+            self.config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+            if self.overrides:
+                self.config = _overridden(self.config, self.name, self.overrides, cfg.keep_layer_types)
+        problem = f"--model_name_or_path: a {self.config.model_type} has no vocabulary, or keeps it in a text_config"
+        require(hasattr(self.config, "vocab_size"), f"{problem}; save its text model alone, and give that")
+        settings = self.config.to_dict()
+        rates = [name for name in settings if re.search("dropout|pdrop", name) and type(settings[name]) in (int, float)]
+        kept = (*rates, "use_cache", "pad_token_id", "output_router_logits")  # a trainer may change these for its run
+        self.own_settings = {name: settings[name] for name in kept if name in settings}
+        if cfg.dropout is not None:
+            self.config.update(dict.fromkeys(rates, cfg.dropout))
+
+    def loading(self) -> Any:
+        """The hub, the config and the weights each fail in their own way."""
+        overrides = f" with --config_overrides {self.cfg.config_overrides}" if self.overrides else ""
+        is_folder = os.path.exists(os.path.join(self.name, "config.json"))
+        cure = "" if is_folder else "give a name on the hub, or a folder that holds config.json, such as RUN/final"
+        return or_fail(Exception, f"--model_name_or_path {self.name}{overrides} does not load", cure)
+
+    def load_tokenizer(self) -> Any:
+        with self.loading():
+            tokenizer = self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            folder = Path(transformers.utils.cached_file(self.name, "config.json")).parent
+            names = ["tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "*.model"]
+            paths = [path for name in (*names, *tokenizer.vocab_files_names.values()) for path in folder.glob(name)]
+            self.tokenizer_files = {path.name: path.read_bytes() for path in paths}
+        # For a folder with no tokenizer files, transformers makes up a tokenizer of special tokens alone.
+        require(len(tokenizer) > len(tokenizer.all_special_ids) + 1, f"{self.name} holds no tokenizer")
+        fits = all(index in tokenizer.added_tokens_decoder for index in range(self.config.vocab_size, len(tokenizer)))
+        cure = "run/vocabulary.py makes a model folder whose tokenizer fits a small vocabulary"
+        require(fits, f"the tokenizer's {len(tokenizer)} ids exceed the model's vocab_size; {cure}")
+        _take_special_tokens(self.config, tokenizer)
+        return tokenizer
+
+    def require_embedded(self, ids: list[int]) -> None:
+        """A tokenizer may have added tokens that the model lacks, as long as no text holds them."""
+        if max(ids, default=0) >= self.config.vocab_size:
+            fail(f"the data holds {self.tokenizer.convert_ids_to_tokens(max(ids))!r}, which the model lacks; remove it")
+
+    def load_model(self, auto_class: Any, dtype: torch.dtype = torch.float32) -> Any:
+        """A model in `dtype`, whatever precision its files hold, and the same on every rank."""
+        torch.manual_seed(self.cfg.seed)
+        if has_own_code := vars(self.config).pop("auto_map", None):
+            say(
+                "notice: the model's auto_map names code of its own; the stock class is used, and exported without that"
+            )
+        with self.loading():
+            if self.cfg.from_scratch:
+                model = auto_class.from_config(self.config, dtype=dtype)
+            else:
+                model = self._pretrained(auto_class, dtype, has_own_code)
+            if self.cfg.gradient_checkpointing:  # the method was renamed
+                enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+                enable({"use_reentrant": False})
+        for parameter in model.parameters():  # converted files hold transposed views, which fused optimisers misread
+            parameter.data = parameter.data.contiguous()
+        for module in list(model.modules()):
+            if isinstance(getattr(module, "act", None), transformers.activations.NewGELUActivation):
+                module.act = nn.GELU("tanh")  # the same function in one kernel, not eight
+        if model.can_generate():  # the source's ways of sampling go into the export, and are not used here
+            own = self.generation_config = model.generation_config
+            if self.tokenizer is not None:
+                _take_special_tokens(own, self.tokenizer)
+            ids = {name: value for name, value in own.to_dict().items() if re.fullmatch(_TOKEN_SETTINGS, name)}
+            model.generation_config = transformers.GenerationConfig(**ids)
+        return model.train()
+
+    def _pretrained(self, auto_class: Any, dtype: torch.dtype, has_own_code: bool) -> Any:
+        is_new_run = not self.cfg.is_resuming
+        has_adapter = is_new_run and transformers.utils.find_adapter_config_file(self.name)
+        require(not has_adapter, f"{self.name} holds an adapter; merge it first, with merge_and_unload")
+        # By default, transformers would fetch kernels from the hub once the model is on a GPU.
+        options = {"config": self.config, "dtype": dtype, "use_kernels": False, "output_loading_info": True}
+        model, report = auto_class.from_pretrained(self.name, **options)
+        if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+            is_foreign = has_own_code or len(missing) > len(model.state_dict()) / 2
+            if is_foreign and is_new_run and not self.overrides:
+                fail(f"{self.name} is no stock {type(model).__name__}: it lacks {missing[:2]}")
+            say(f"notice: {len(missing)} weights are not in the model's files and start at random: {missing[:3]}")
+        if unused := sorted(report["unexpected_keys"]):
+            say(f"notice: {len(unused)} weights of the model's files are not trained or exported: {unused[:3]}")
+        return model
+
+    @contextmanager
+    def trial(self, model: Any) -> Iterator[None]:
+        """Around one pass at the longest length: refuse now a model that cannot run, or that ignores an override."""
+        for name, value in self.overrides.items():
+            actual = getattr(model.config, name, value)
+            if name == "tie_word_embeddings" and (head := model.get_output_embeddings()):
+                actual = head.weight is model.get_input_embeddings().weight
+            problem = f"--config_overrides: {name} is {actual} in this run, not {value}; leave it out"
+            require(actual == value or self.cfg.is_resuming, problem)
+        model.eval()
+        problem = f"--model_name_or_path {self.name}, a {type(model).__name__}, does not run with these settings"
+        with or_fail(Exception, problem), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            yield
+        model.train()
+
+    def export(self, model: Any, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+        model.save_pretrained(folder, state_dict=weights)
+        disk.update_json(folder / "config.json", self.own_settings)
+        if self.generation_config:  # its save_pretrained would refuse a temperature without do_sample
+            self.generation_config.to_json_file(folder / "generation_config.json")
+        for name, content in self.tokenizer_files.items():
+            (folder / name).write_bytes(content)
+
+
+_TOKEN_SETTINGS = "(bos|eos|pad|decoder_start)_token_id"
+
+
+def _take_special_tokens(config: Any, tokenizer: Any) -> None:
+    """The tokenizer says which tokens open and end a text. Where it names none, any special token of its will do."""
+    for name in ("bos_token_id", "eos_token_id"):
+        stated, own = getattr(config, name, None), getattr(tokenizer, name)
+        if own is None and name == "eos_token_id" and stated is not None:
+            own = tokenizer.sep_token_id
+        agreeing = tokenizer.added_tokens_decoder.keys() if own is None else {own}
+        if not agreeing & set(stated if isinstance(stated, list) else [stated]):
+            setattr(config, name, own)
+
+
+def unknown_id(tokenizer: Any) -> int | None:
+    """GPT-2's tokenizer can spell anything, and only for form's sake calls its end-of-text token the unknown one."""
+    return None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
+
+
+def tokenizer_key(tokenizer: Any) -> tuple[str, Json]:
+    """For a cache: all that decides the ids."""
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(sorted(tokenizer.get_vocab().items()))
+    return rules, tokenizer.special_tokens_map
+
+
+def _parse_overrides(text: str) -> Json:
+    overrides: Json = {}
+    for name, _, value in (item.strip().partition("=") for item in text.split(",") if item):
+        require(value and name not in overrides, f"--config_overrides: give {name!r} once, as {name}=VALUE")
+        overrides[name] = value
+        with suppress(ValueError):
+            overrides[name] = json.loads(value.lower())
+    return overrides
+
+
+def _overridden(config: Any, name: str, overrides: Json, keep_layer_types: bool) -> Any:
+    """A config.json also holds settings that were derived from others, and those would outvote an override.
+
+    So build the config from its declared settings alone, before and after, and carry over the difference.
+    """
+    kind, stored = type(config), config.get_config_dict(name)[0]
+    declared = {
+        key: stored[key] for key in inspect.signature(kind).parameters if key in stored and key != "layer_types"
+    }
+    changes: Json = {}
+    for path, value in overrides.items():
+        *parents, key = f"rope_parameters.{path}".split(".") if path == "rope_theta" else path.split(".")
+        old, new = config.to_dict(), changes
+        for parent in parents:
+            old = old.get(parent) or {}
+            new = new.setdefault(parent, old)
+        is_setting = key in old if parents else hasattr(kind(**declared), key)
+        require(is_setting, f"--config_overrides: {path!r} is no setting of this model")
+        new[key] = value
+    before, after = kind(**declared).to_dict(), kind(**declared | changes).to_dict()
+    settings = stored | {key: value for key, value in after.items() if value != before.get(key)}
+    if keep_layer_types and stored.get("layer_types", before.get("layer_types")) != before.get("layer_types"):
+        depth = len(after["layer_types"])  # the pattern is the config's own, and not its family's
+        settings["layer_types"] = list(itertools.islice(itertools.cycle(stored["layer_types"]), depth))
+    return kind.from_dict(settings | changes)

@@ -1,0 +1,62 @@
+"""A run remembers its flags in run.json, from its first moment, and --resume restores those that are not given."""
+
+import json
+import os
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from common import C, Flags, Json, or_fail, say
+from trainer_io import FORMAT, checkpoints, disk, upgrade
+
+
+def restore(cfg: C) -> C:
+    """On a resume, the run's own flags under those of this command line."""
+    folder, given = Path(cfg.output_dir), {name: getattr(cfg, name) for name in cfg.given}
+    if not cfg.resume:
+        return cfg
+    is_resuming = any(folder.glob("checkpoints/step_*"))
+    saved = upgrade.flags(disk.read_json(folder / "run.json"), checkpoints.newest_flags(folder))
+    # A start that never got to its first step may have been refused, so a complete command takes nothing from it.
+    if not saved or ("train_data" in given and not is_resuming and not (folder / "metrics.jsonl").exists()):
+        say(f"notice: {folder} holds no run to resume, so this is a new one")
+        return cfg
+    names = {entry.name for entry in fields(cfg) if entry.init} - set(cfg.NOT_RESTORED if is_resuming else ())
+    restored = {name: saved[name] for name in names & saved.keys() if not _is_outdated(name, saved[name], given)}
+    cfg = type(cfg)(**restored | given | {"output_dir": cfg.output_dir})
+    cfg.given = sorted({*given, *restored.keys() & saved.get("given", ())})
+    cfg.is_resuming = is_resuming
+    return cfg
+
+
+def _is_outdated(name: str, value: object, given: Json) -> bool:
+    """A new length replaces the old one, a length of 0 is not kept, and an export evaluates only on given data."""
+    if name in ("max_steps", "max_epochs"):
+        return "max_steps" in given or "max_epochs" in given or value == 0
+    return given.get("max_steps") == 0 and name.endswith("_data") and name != "train_data"
+
+
+def remember(cfg: Flags) -> None:
+    """Call before any slow work. It leaves alone a folder in which a run has begun: `Log` updates that one."""
+    folder = Path(cfg.output_dir)
+    if int(os.getenv("RANK", 0)) == 0 and not any(
+        (folder / name).exists() for name in ("metrics.jsonl", "checkpoints")
+    ):
+        with or_fail(OSError, f"--output_dir {folder}", "choose a folder that can be written"):
+            folder.mkdir(parents=True, exist_ok=True)
+        write(cfg, run_id(cfg))
+
+
+def run_id(cfg: Flags) -> str:
+    """What trackers know a run by. A resume keeps it."""
+    earlier = disk.read_json(Path(cfg.output_dir, "run.json")) if cfg.resume else {}
+    return earlier.get("id") or os.getenv("WANDB_RUN_ID") or os.urandom(6).hex()
+
+
+def write(cfg: Flags, run_id: str) -> None:
+    versions = {module.__name__: module.__version__ for module in (torch, transformers, np)}
+    run = {"format": FORMAT, "id": run_id, "flags": checkpoints.flags_to_store(cfg), "versions": versions}
+    disk.write_lines(Path(cfg.output_dir, "run.json"), [json.dumps(run, indent=2)])

@@ -1,0 +1,88 @@
+"""Turn what a run of format 1, 2 or 3 stored into today's, in memory. No other file knows of old formats.
+
+What an old release did unasked becomes an ordinary setting of the run.
+"""
+
+import os
+import string
+from pathlib import Path
+
+from common import Json, require, say
+from trainer_io import FORMAT, disk
+
+# A trainer is known by a flag that only it has. With each: the defaults that it had until format 3.
+_OLD_DEFAULTS: dict[str, Json] = {
+    "pooling": {"max_steps": 10_000},
+    "dropout_mode": {"from_scratch": True, "balance_experts": False},
+    "dpi": {"head": "plain", "optim": "AdamW", "lr": 1.5e-4},
+    "seed": {"keep_layer_types": False},  # all four
+}
+
+
+def flags(run: Json, of_checkpoint: Json) -> Json:
+    """A run's flags, from its run.json and its newest checkpoint. Either may be empty."""
+    require(run.get("format", 0) <= FORMAT, "--resume: this run was written by a newer release; upgrade to resume it")
+    if run.get("format") == FORMAT:
+        return of_checkpoint | run["flags"]
+    # An old run.json also holds values that were derived from others, and checkpoints before format 3 hold few flags.
+    of_run = run.get("flags", {})
+    given = [name for name in of_run.get("given", ()) if name != "max_steps" or of_run[name]]  # 0 was only an export
+    merged: Json = {}
+    for telltale, defaults in _OLD_DEFAULTS.items():
+        merged |= defaults if telltale in of_run or telltale in of_checkpoint else {}
+    merged |= disk.with_absolute_paths({name: of_run[name] for name in given}) | ({"given": given} if given else {})
+    merged |= of_checkpoint
+    if merged.get("max_epochs") is not None and "max_steps" not in merged.get("given", ()):
+        merged["max_steps"] = None
+    return merged
+
+
+def checkpoint(state: Json, path: Path) -> Json:
+    require(state["format"] <= FORMAT, f"{path} was written by a newer release; upgrade to resume it")
+    if state["format"] == FORMAT:
+        return state
+    fixed, progress, run = state["fixed"], state["progress"], path.parents[1]
+    settings = state.setdefault("settings", {n: v for n, v in fixed.items() if n not in ("train_data", "font_file")})
+    if state["format"] == 1:  # it knew a model by its path
+        for name in fixed.keys() & {"model_name_or_path", "coder_path"}:
+            fixed[name] = disk.model_identity(fixed[name], name == "coder_path" or not fixed["from_scratch"])
+    began_in_format_1 = state.get("begun_in", 1) == 1
+    if "pooling" in fixed:
+        settings["plain_encoder"] = began_in_format_1
+    if "dropout_mode" in fixed and "dropout" not in settings.get("given", ()):
+        settings.pop("dropout", None)  # the default of 0.1 held for GPT-2 alone
+    if "dpi" in fixed:
+        fixed.setdefault("optim", "adamw")
+        if began_in_format_1:
+            settings["whole_glyphs"] = False
+            exported = disk.read_json(run / "final/pixels.json") or disk.read_json(run / "best/pixels.json")
+            progress.setdefault("alphabet", exported.get("alphabet", string.printable.strip()))
+    _describe_exports(progress, "pooling" in fixed, run)
+    return state
+
+
+def _describe_exports(progress: Json, is_retriever: bool, run: Path) -> None:
+    """best/ and final/ held no record. The checkpoint has the best score, with its sign turned where more is better."""
+    metric = progress.pop("judge", None)  # T5's whole metric, or else the digest of the validation data
+    if not isinstance(metric, tuple):
+        name = "ndcg@10" if is_retriever else "valid_loss" if metric else "avg_train_loss"
+        metric = (name, "max" if is_retriever else "min", metric)
+    last_step = max(int(path.name[5:].partition(".")[0]) for path in run.glob("checkpoints/step_[0-9]*"))
+    progress["records"] = {"final": {"step": last_step}}  # at the latest
+    if "best" in progress:
+        score = progress.pop("best") * (1 if metric[1] == "min" else -1)
+        progress["records"]["best"] = {"metric": list(metric), "score": score}
+    if "epoch_scores" in progress:
+        progress["epoch_metric"] = list(metric)
+
+
+def accepts_corrected_data(state: Json, run: Path, train_data: list[str]) -> bool:
+    """Where today's reading of an old run's own files gives other examples, it goes on with those."""
+    earlier = flags(disk.read_json(run / "run.json"), state["settings"]).get("train_data", [])
+    are_its_own = all(any(Path(os.path.abspath(now)).is_relative_to(was) for was in earlier) for now in train_data)
+    if state["format"] == FORMAT or not are_its_own or bool(earlier) != bool(train_data):
+        return False
+    say(
+        f"notice: --train_data gives other examples than it did in format {state['format']}; the run goes on with these"
+    )
+    return True
