@@ -16,59 +16,59 @@ Shapes: Q queries, P passages, N texts (queries, then passages), C texts of a ch
 import ast
 import copy
 import hashlib
-import importlib.util
 import json
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from itertools import chain, islice, starmap
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
-import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
+from safetensors.torch import save_file
 from tokenizers import normalizers
 from torch import Tensor, nn
-from transformers import AutoModel, AutoModelForTextEncoding, Conv1D
-from transformers.modeling_utils import load_state_dict
-from transformers.utils import cached_file
 
 import common
-from common import Amount, Count, Json, Size, World, flag, require, say
+from common import Amount, Count, Json, Size, World, flag, require, say, to_device
+from trainer_io import cache, disk, kernels, models, sample, stored_flags
+from trainer_io.checkpoints import Checkpoints
+from trainer_io.exports import Exports, Metric
+from trainer_io.fields import Columns
+from trainer_io.folders import data_files
+from trainer_io.log import Log
 
 
 @dataclass
 class Config(common.Flags):
-    model_name_or_path: str = flag("bert-base-uncased", "Hugging Face encoder, by name or folder")
+    model_name_or_path: str = flag("bert-base-uncased", "Hugging Face encoder or decoder, by name or folder")
     output_dir: str = flag("out/grad_cache", "where the run's files go")
-    max_steps: int = flag(10_000, "length of the run; 0 only evaluates and exports")
+    max_epochs: Amount | None = flag(None, "length of the run; by default 3 epochs, and at most 10,000 steps")
     lr: float = flag(5e-5, "peak learning rate; it falls on a cosine to a tenth")
     batch_size: Size = flag(256, "queries in a step, on each rank")
-    global_batch_size: Count = flag(0, "queries in a step, over all ranks; replaces --batch_size")
-    chunk_sizes: list[int] = flag(
-        [32], "full-length texts in a chunk (32); two numbers are for queries and documents; -1 turns the cache off"
-    )
-    q_len: Size = flag(128, "most tokens of a query")
-    d_len: Size = flag(256, "most tokens of a document")
+    global_batch_size: int = flag(None, "queries in a step, over all ranks; replaces --batch_size")
+    chunk_sizes: list[int] = flag([32], "full-length texts in a chunk (32), or queries and documents; -1 is no cache")
+    q_len: Size = flag(None, "most tokens of a query; by default 128, or the model's limit if that is lower")
+    d_len: Size = flag(None, "most tokens of a document; by default 256, or the model's limit if that is lower")
     num_negatives: Count = flag(1, "most hard negatives drawn from a row in a step")
-    pooling: Literal["mean", "cls", "last"] = flag("mean", "how token states become one vector, if not as the model's")
+    pooling: Literal["mean", "cls", "last"] = flag(
+        None, "how states become one vector; by default the model's, or mean"
+    )
     temperature: Annotated[float, 1e-6, math.inf] = flag(0.05, "cosine similarities are divided by this")
-    query_prefix: str = flag("", "text put before every query, such as 'query: '")
-    document_prefix: str = flag("", "text put before every document, such as 'passage: '")
-    max_epochs: Amount | None = flag(None, "length of the run, where --max_steps is not given")
+    query_prefix: str = flag(None, "text put before every query, such as 'query: '; by default the model's prompt")
+    document_prefix: str = flag(None, "the same for every document")
+    plain_encoder: bool = flag(False, "ignore sentence-transformers' modules, and append no token for --pooling last")
     matryoshka_dims: list[int] = flag([], "also train these prefixes of the embedding, so that it can be cut short")
     lora_rank: Annotated[int, 0, 4097] = flag(0, "freeze the encoder and train adapters of this rank; needs peft")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_flags(self)
+    NOT_RESTORED = (*common.Flags.NOT_RESTORED, "batch_size")  # a resume keeps the global batch, on any number of ranks
 
 
 # ---------------------------------------------------------------- The method
@@ -120,63 +120,41 @@ def with_gradient(loss_of: Callable[[Tensor], Tensor]) -> Callable[[Tensor], tup
     return loss_and_gradient
 
 
-@torch.enable_grad()
-def info_nce(
-    queries: Tensor, passages: Tensor, positives: Sequence[Sequence[int]], temperature: float, tile: int = 256
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed InfoNCE loss, and its gradients for `queries` (Q, D) and `passages` (P, D).
-
-    It is cross-entropy over a query's scores, where positives[i][0] is the right passage for query i. The rest of
-    positives[i] answer it too, so they are left out. Only `tile` rows of the (Q, P) scores exist at a time.
-    """
-
-    def indices(values: Any) -> Tensor:  # indexing by a list would make the host wait for the device
-        return torch.as_tensor(values, dtype=torch.int64).to(queries.device, non_blocking=True)
-
-    loss = queries.new_zeros(())
-    d_queries, d_passages = torch.empty_like(queries), torch.zeros_like(passages)
-    passages = passages.detach().requires_grad_()
-    passages.grad = d_passages  # so each tile's backward() adds to it
-    for start in range(0, len(queries), tile):
-        rows = queries[start : start + tile].detach().requires_grad_()
-        answers = positives[start : start + tile]
-        targets = indices([found[0] for found in answers])
-        also_right = [found[1:] for found in answers]
-        their_rows = np.repeat(range(len(rows)), [len(others) for others in also_right])
-
-        scores = (rows / temperature) @ passages.T  # (tile, P)
-        scores[indices(their_rows), indices(np.concatenate(also_right))] = scores.new_full((), -math.inf)
-        tile_loss = F.cross_entropy(scores, targets, reduction="sum")
-        tile_loss.backward()
-        loss += tile_loss.detach()
-        d_queries[start : start + tile] = rows.grad  # type: ignore[assignment]
-    return loss, d_queries, d_passages
-
-
 # ---------------------------------------------------------------- The loss of a batch
+
+TILE_QUERIES = 256  # of the (Q, P) scores, only this many rows exist at a time
+
+
+def contrastive_loss(scores: Tensor, targets: Tensor) -> Tensor:
+    """InfoNCE, from scores (Q, P) to the loss of each query (Q,). To change the loss, edit this: every path calls it.
+
+    A score is a cosine over the temperature. It is -inf where a passage answers the query and is not its target.
+    """
+    return F.cross_entropy(scores, targets, reduction="none")
 
 
 class Batch(NamedTuple):
     queries: list[np.ndarray]  # token ids
     passages: list[np.ndarray]  # token ids of the distinct passages
-    positives: list[Any]  # for each query, the numbers of the passages that answer it, with its target first
+    positives: list[set[int]]  # for each query, the passages that answer it
+    targets: list[int]  # for each query, the one of those that this step trains on
 
 
 class Chunk(NamedTuple):
-    places: Tensor  # (C,) where its texts stand among all N
+    indices: Tensor  # (C,), of its texts among all N
     ids: Tensor  # (C, T), padded on the right
     lengths: Tensor  # (C,)
     padded: bool = True  # if not, attention needs no mask
 
 
-def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk, normalize: bool = True) -> Tensor:
-    """The states (C, T, D) pooled to vectors (C, D)."""
+def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk) -> Tensor:
+    """The states (C, T, D), pooled to vectors (C, D)."""
     (C, T), device = chunk.ids.shape, chunk.ids.device
     mask = torch.arange(T, device=device) < chunk.lengths[:, None]  # (C, T)
     # A causal model never sees the padding on its right, and a mask would bar it from flash attention.
-    needs_mask = chunk.padded and getattr(model, "sees_ahead", True)
+    attention_mask = mask.long() if chunk.padded and model.sees_ahead else None
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        states = model(input_ids=chunk.ids, attention_mask=mask.long() if needs_mask else None).last_hidden_state
+        states = model(chunk.ids, attention_mask=attention_mask).last_hidden_state
     states = states.to(torch.promote_types(states.dtype, torch.float32))  # in half precision, scores would tie
     if pooling == "mean":
         pooled = (states * mask[..., None]).sum(dim=1) / chunk.lengths[:, None]
@@ -184,46 +162,50 @@ def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk, normalize:
         pooled = states[:, 0]
     else:
         pooled = states[torch.arange(C, device=device), chunk.lengths - 1]
-    if hasattr(model, "dense_layers"):  # some sentence-transformers models end in these
-        pooled = model.dense_layers(pooled)
-    return F.normalize(pooled, dim=-1) if normalize else pooled
+    return model.dense_layers(pooled)  # most models have none
 
 
-def share(embeddings: Tensor, places: Tensor, texts: int) -> Tensor:
-    """The embeddings of all N `texts` in one table (N + 1, D). A rank that has no text puts a filler in row N."""
-    table = embeddings.new_zeros(texts + 1, embeddings.shape[1])
-    table[places] = embeddings
-    dist.all_reduce(table)  # each row is zero on all ranks but one, so the sum is a gather of unequal shares
+def gather(embeddings: Tensor, indices: Tensor, batch: Batch) -> Tensor:
+    """The embeddings of all ranks in one table (N + 1, D). A rank that has no text puts a dummy in row N."""
+    table = embeddings.new_zeros(len(batch.queries) + len(batch.passages) + 1, embeddings.shape[1])
+    table[indices] = embeddings
+    dist.all_reduce(table)  # each row is zero on all ranks but one, so the sum is a gather of unequal parts
     return table
 
 
-def batch_backward(model: Any, batch: Batch, cfg: Config, world: World, scaler: Any, chunks: Any = None) -> Tensor:
-    """Add this rank's part of the global batch's gradient to `.grad`, and return its part of the mean loss."""
-    chunks = chunks or make_chunks(batch, cfg, world, model.config.pad_token_id or 0)  # this rank's share of the texts
-    places = torch.cat([chunk.places for chunk in chunks])
-    Q, N = len(batch.queries), len(batch.queries) + len(batch.passages)
+def tiled_loss(table: Tensor, batch: Batch, cfg: Config, world: World) -> tuple[Tensor, Tensor]:
+    """The mean loss of the global batch, and its gradient for `table`. Each rank scores its part of the queries."""
+    Q, widths = len(batch.queries), {table.shape[1], *cfg.matryoshka_dims}
+    loss = table.new_zeros(())
+    table.requires_grad_().grad = gradient = torch.zeros_like(table)  # each tile's backward() adds to it
+    for tile in common.batched(range(world.rank, Q, world.size), TILE_QUERIES):
+        others = [(row, p) for row, q in enumerate(tile) for p in batch.positives[q] if p != batch.targets[q]]
+        rows, columns = to_device(np.array(others, int).reshape(-1, 2), world.device).T
+        targets = to_device([batch.targets[q] for q in tile], world.device)
+        for width in widths:
+            units = F.normalize(table[:, :width])
+            scores = (units[to_device(tile, world.device)] / cfg.temperature) @ units[Q:-1].T  # (tile, P)
+            scores[rows, columns] = scores.new_full((), -math.inf)  # a query's other positives are no negatives
+            part = contrastive_loss(scores, targets).sum() / (Q * len(widths))
+            part.backward()
+            loss += part.detach()
+    dist.all_reduce(loss)
+    dist.all_reduce(gradient)  # a passage gets gradient from the queries of every rank
+    return loss, gradient
+
+
+def batch_backward(model: Any, batch: Batch, chunks: list[Chunk], cfg: Config, world: World, scaler: Any) -> Tensor:
+    """Add the gradient of this rank's `chunks` to `.grad`, and return the loss of the global batch."""
+    indices = torch.cat([chunk.indices for chunk in chunks])
+    encode = partial(embed, model, cfg.pooling, world.dtype)
 
     def loss_and_gradient(embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        """This rank has embedded the texts at `places`. Whoever embedded them, it scores the queries at `mine`."""
-        table = share(embeddings, places, N).requires_grad_()
-        mine = slice(world.rank, Q, world.size)
-        widths = [table.shape[1], *cfg.matryoshka_dims]  # the loss is a mean over the whole vector and any prefixes
-        loss, count = table.new_zeros(()), Q * len(widths)
-        for width in widths:
-            units = F.normalize(table[:, :width], dim=1)
-            queries, passages = units[mine], units[Q:N]
-            part, d_queries, d_passages = info_nce(queries, passages, batch.positives[mine], cfg.temperature)
-            torch.autograd.backward([queries, passages], [d_queries, d_passages])
-            loss += part
-        d_table: Any = table.grad
-        dist.all_reduce(d_table)  # a passage gets gradient from the queries of every rank
-        gradient = d_table[places] / count
-        return loss / count, scaler.scale(gradient)  # the backward pass starts here, so fp16's loss scale goes here
+        loss, gradient = tiled_loss(gather(embeddings, indices, batch), batch, cfg, world)
+        return loss, scaler.scale(gradient[indices])  # the backward pass starts here, so fp16's loss scale goes here
 
-    encode = partial(embed, model, cfg.pooling, world.dtype)
     if cfg.chunk_sizes[0] > 0:
         return cached_backward(encode, chunks, loss_and_gradient)
-    embeddings = torch.cat([encode(chunk) for chunk in chunks])  # --chunk_sizes -1: no cache, all graphs at once
+    embeddings = torch.cat([encode(chunk) for chunk in chunks])  # no cache: all graphs at once
     loss, gradient = loss_and_gradient(embeddings.detach())
     embeddings.backward(gradient)
     return loss
@@ -234,39 +216,45 @@ def batch_backward(model: Any, batch: Batch, cfg: Config, world: World, scaler: 
 
 def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
-    cfg = common.parse_flags(Config, __doc__)
-    config, tokenizer = adopt_model(cfg)  # a sentence-transformers model brings its pooling, prompts and length
-    train, valid = _load_splits(cfg, tokenizer)
+    cfg = stored_flags.restore(common.parse_flags(Config, __doc__))
+    check_flags(cfg)
+    stored_flags.remember(cfg)
+    source = open_source(cfg)  # a sentence-transformers model brings its pooling, prompts and length
+    train, valid = load_splits(cfg, source)
 
-    # The run. Ranks run different numbers of chunks, so there is no DDP: the loop sums their gradients itself.
-    world = common.join_ranks(cfg, tf32=False)  # TF32 would round the scores
-    stop = common.StopFlag()
-    checkpoints = _open_run(cfg, world, train, valid)
-    model = build_model(cfg, config, world)
-    if cfg.compile:
-        common.compile_blocks(model, dynamic=True)
+    world, stop = common.join_ranks(cfg.precision, tf32=False), common.StopFlag()  # TF32 would round the scores
+    if not cfg.global_batch_size or ("batch_size" in cfg.given and "global_batch_size" not in cfg.given):
+        cfg.global_batch_size = cfg.batch_size * world.size
+    steps = count_steps(cfg, train)
+    fixed = ("pooling", "q_len", "d_len", "query_prefix", "document_prefix", "lora_rank")
+    checkpoints = Checkpoints(cfg, fixed, train_data=train and train.digest)
+    exports = Exports(cfg.output_dir, Metric("ndcg@10", "max", valid and valid.digest), checkpoints.progress)
+
+    # Ranks run different numbers of chunks, so there is no DDP: the loop sums their gradients itself.
+    model = build_model(cfg, source, world)
     parameters = [p for p in model.parameters() if p.requires_grad]
-    gradients = _gradient_buffer(parameters)  # every p.grad is a view of this one tensor
+    gradients = gradient_buffer(parameters)  # every p.grad is a view of this one tensor
     optimizer = torch.optim.AdamW(common.decay_groups(parameters, cfg.weight_decay), fused=True)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    checkpoints.attach(_adapters(model) if cfg.lora_rank else model, [optimizer], scaler)  # a resume loads them here
+    checkpoints.attach(trained_weights(model) if cfg.lora_rank else model, [optimizer], scaler)  # a resume loads them
 
-    # The loop.
-    start, steps = checkpoints.step, cfg.max_steps
-    log = common.Log(cfg, world, start, steps)
-    batches = (training_batch(train, step, cfg) for step in range(start + 1, steps + 1))
-    drawn = ((batch, make_chunks(batch, cfg, world, config.pad_token_id or 0)) for batch in batches)
-    upcoming: Any = next(drawn, None)  # batches are built one step ahead
+    def load(step: int) -> tuple[Batch, list[Chunk]]:
+        """The global batch, which is the same on every rank, and this rank's chunks of it."""
+        batch = training_batch(train, step, cfg)
+        return batch, make_chunks(batch, cfg, world, model.config)
+
+    start = checkpoints.step
+    log = Log(cfg, world, start, steps, len(train or ()))
     if valid and (start == 0 or steps == 0):
         log.evaluation(start, evaluate(model, valid, cfg, world))
+    if start < steps:
+        batch, chunks = load(start + 1)
     for step in range(start + 1, steps + 1):
         common.seed_step(cfg.seed, step, world.rank)
-        batch, chunks = upcoming  # the global batch, the same on every rank, and this rank's share of it
         gradients.zero_()
-        loss = batch_backward(model, batch, cfg, world, scaler, chunks)
+        loss = batch_backward(model, batch, chunks, cfg, world, scaler)
         dist.all_reduce(gradients)  # a sum, since each rank has divided by the global batch
-        dist.all_reduce(loss)
-        upcoming = next(drawn, None)  # the device is still busy, and the host first waits for it at .item()
+        batch, chunks = load(step + 1)  # the device is still busy, and the host first waits for it at .item()
 
         scaler.unscale_(optimizer)
         grad_norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf).item()
@@ -281,90 +269,42 @@ def main() -> None:
         if valid and common.due(step, cfg.eval_steps, steps):
             scores = evaluate(model, valid, cfg, world)
             log.evaluation(step, scores)
-            if checkpoints.improved(-scores["ndcg@10"]):  # it keeps the lowest score
-                export(model, tokenizer, cfg, "best")
+            if exports.is_best(scores["ndcg@10"]):
+                export(model, source, cfg, exports, "best", step)
         if step < steps and stop.on_any_rank(world):
             checkpoints.save(step, stopping=True)
-            return log.close(finished=False)
+            return log.close()
         if common.due(step, cfg.save_steps, steps):
             checkpoints.save(step)
-    export(model, tokenizer, cfg, "final")
-    log.close(finished=True)
+    export(model, source, cfg, exports, "final", max(start, steps))
+    log.finish(exports)
+    stop.restore_handlers()
 
 
 # ======================================================================================================================
-# You may stop reading here. The rest is support: batches, file formats, models, evaluation and export.
+# You may stop reading here. The rest is support: batches, file formats, the model's set-up, evaluation and export.
 # ======================================================================================================================
 
-# ---------------------------------------------------------------- Batches
-
-CPU_CHUNK_TOKENS = 2048  # larger chunks fall out of a CPU's caches and run slower
+DEFAULT_STEPS, DEFAULT_EPOCHS = 10_000, 3
 
 
-@dataclass
-class _Answers(Sequence[int]):
-    """`target`, then the rest of `places`. Thousands of rows with one query can share `places`, and need no copies."""
-
-    target: int
-    places: set[int]
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, index: Any) -> Any:
-        return [self.target, *self.places - {self.target}][index]
+def check_flags(cfg: Config) -> None:
+    is_usable = len(cfg.chunk_sizes) <= 2 and (min(cfg.chunk_sizes) > 0 or set(cfg.chunk_sizes) == {-1})
+    require(is_usable, "--chunk_sizes takes one positive number, two (queries and documents), or -1 for no cache")
+    require(not (cfg.lora_rank and cfg.from_scratch), "--lora_rank needs trained weights; leave out --from_scratch")
 
 
-def training_batch(data: common.Cache, step: int, cfg: Config) -> Batch:
-    """The global batch. Every rank builds the same one, so they agree on the distinct passages without a word."""
-    rows = [Row(data[index]) for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(data))]
-    rng = np.random.default_rng([cfg.seed, step, 1])
-    queries = [row.text(0) for row in rows]
-    drawn = [_draw(row, cfg.num_negatives, rng) for row in rows]
-    passages = dict(text for texts in drawn for text in texts)
-    place = {passage: index for index, passage in enumerate(passages)}
-    answers: dict[bytes, set[int]] = defaultdict(set)  # the batch's passages that any row gives as a query's positive
-    for row, (query, _) in zip(rows, queries, strict=True):
-        answers[query].update(place[passage] for passage, _ in map(row.text, row.positives) if passage in place)
-    positives: list[Sequence[int]] = []
-    for (query, _), texts in zip(queries, drawn, strict=True):
-        found = _Answers(place[texts[0][0]], answers[query])
-        positives.append(found if len(found) > 32 else found[:])
-    return Batch([ids for _, ids in queries], list(passages.values()), positives)
+def count_steps(cfg: Config, train: cache.Cache) -> int:
+    if cfg.max_steps is not None:
+        return cfg.max_steps
+    epochs = DEFAULT_EPOCHS if cfg.max_epochs is None else cfg.max_epochs
+    steps = math.ceil(epochs * len(train) / cfg.global_batch_size)
+    if cfg.max_epochs is not None:
+        return steps
+    return min(steps, DEFAULT_STEPS) if cfg.train_data else DEFAULT_STEPS
 
 
-def _draw(row: "Row", most: int, rng: np.random.Generator) -> list[tuple[bytes, np.ndarray]]:
-    """One of the row's positives, then up to `most` of its negatives."""
-    positive, negatives = row.positives[rng.integers(len(row.positives))], list(row.negatives)
-    rng.shuffle(negatives)
-    return [row.text(number) for number in (positive, *negatives[:most])]
-
-
-def make_chunks(batch: Batch, cfg: Config, world: World, pad_id: int) -> list[Chunk]:
-    """This rank's texts, longest first, in chunks that fill a token budget: like lengths need little padding."""
-    Q, N = len(batch.queries), len(batch.queries) + len(batch.passages)
-    texts = [*batch.queries, *batch.passages, batch.queries[0]]  # text N is a filler, for a rank that gets no other
-    groups = []
-    kinds = (range(Q, N), cfg.chunk_sizes[-1], cfg.d_len), (range(Q), cfg.chunk_sizes[0], cfg.q_len)
-    for places, size, longest in kinds:
-        budget = (size if size > 0 else 64) * longest  # with no cache, chunks only serve to save padding
-        budget = min(budget, CPU_CHUNK_TOKENS) if world.device.type == "cpu" else budget
-        mine = sorted(places, key=lambda place: -len(texts[place]))[world.rank :: world.size]
-        while mine:
-            width = min(longest, (len(texts[mine[0]]) + 7) // 8 * 8)  # few shapes, and aligned ones
-            count = max(1, budget // width)
-            groups.append((mine[:count], width))
-            del mine[:count]
-    chunks, send = [], partial(common.to_device, device=world.device)
-    for group, width in groups or [([N], cfg.q_len)]:
-        lengths = np.array([len(texts[place]) for place in group])
-        ids = np.full((len(group), width), pad_id)
-        ids[np.arange(width) < lengths[:, None]] = np.concatenate([texts[place] for place in group])
-        chunks.append(Chunk(send(group), send(ids), send(lengths), padded=bool(lengths.min() < width)))
-    return chunks
-
-
-def _gradient_buffer(parameters: list[Tensor]) -> Tensor:
+def gradient_buffer(parameters: list[Tensor]) -> Tensor:
     """One flat tensor that holds every parameter's `.grad`, so that one all-reduce sums them all."""
     sizes = [parameter.numel() for parameter in parameters]
     buffer = parameters[0].new_zeros(sum(sizes))
@@ -373,697 +313,544 @@ def _gradient_buffer(parameters: list[Tensor]) -> Tensor:
     return buffer
 
 
-# ---------------------------------------------------------------- Files
+# ---------------------------------------------------------------- Batches
 
-# The names that sentence-transformers, FlagEmbedding, Tevatron and DPR use. A number may follow: negative_1.
-FIELDS = {
-    "query": ("query", "anchor", "question"),
-    "positive": ("positive", "positives", "pos", "positive_passages", "positive_ctxs"),
-    "negative": ("negative", "negatives", "neg", "negative_passages", "hard_negative_ctxs", "hard_negative"),
-}
-TABLES = (".tsv", ".csv")
-# In a first row, these are the sign of a column of ids or scores, or of a header with other names.
-NOT_A_TEXT = re.compile(r"[-\d. ]+|(sentence|text|passage|document|answer|context|label|score)_?\w?", re.IGNORECASE)
-
-
-_LABELS = ("label", "labels", "score", "relevance", "relevant", "is_relevant", "is_duplicate")
-_WRONG, _RIGHT = {"0", "-1", "false", "no"}, {"1", "true", "yes", "", "none"}  # as values of those
-_AN_ID = re.compile(r"(?=.*[0-9])[A-Za-z0-9_.:/#-]+|none")
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-table_cells = common.table_cells
-_Texts = tuple[str, list[str], list[str]]  # a row's query, positives and negatives
-
-
-@lru_cache(maxsize=1000)
-def role(name: str) -> str | None:
-    stem = re.sub(r"[_ ]?\d+$", "", name[:99].strip().lower()).replace(" ", "_")
-    if stem == "hard_negatives":
-        return "negative"
-    return next((role for role, names in FIELDS.items() if stem in names), None)
-
-
-class _Columns(common.Columns):
-    def __init__(self, entries: Sequence[str]) -> None:
-        super().__init__(entries, tuple(FIELDS))
-        self.unused = ""  # a column of the current file that gets no role by its name
-
-    def by_name(self, row: Json, named: set[str]) -> dict[str, str]:
-        return {name: kind for name in row if (kind := role(name)) and name != self.unused}
-
-
-def _cell_value(cell: Any) -> Any:
-    """A table's cell, or the texts in it where JSON, pandas or numpy has written a list there."""
-    if not (isinstance(cell, str) and re.fullmatch(r"""\s*(\[\s*(['"{].*)?\]|\('.*['"],?\))\s*""", cell, re.DOTALL)):
-        return cell
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if not re.sub(_QUOTED, "", cell).strip("[](), \n"):  # numpy puts no commas between them
-            return [ast.literal_eval(text) for text in re.findall(_QUOTED, cell)]
-        return ast.literal_eval(cell.strip())
-    return cell
-
-
-def table_rows(path: Path, encoding: str, found: dict[str, str] | None = None, unused: str = "") -> common.Rows:
-    """With no header, the columns are query, positive and an optional negative. `found` gets each column's role."""
-    roles: Sequence[str | None] = []
-    header: list[str] = []
-    for where, cells in table_cells(path, encoding):
-        named = [role(cell[:99]) for cell in cells]
-        if "query" in named and "positive" in named:  # files that were joined have it more than once
-            require(header or not roles, f"{where}: the header must be the first line; remove the lines above it")
-            roles, header = named, [cell.strip().lower() for cell in cells]
-        elif "".join(cells).strip():
-            if not roles:
-                clear = len(cells) in (2, 3) and not any(named) and not any(map(NOT_A_TEXT.fullmatch, cells))
-                cure = "make the first line a header of query, positive and negative, or name its columns with --fields"
-                require(clear and all(cells[:2]), f"{where}: the columns are unclear; {cure}")
-                roles = [*FIELDS][: len(cells) if common.suffix(path) == ".csv" else 3]
-            spare = "".join(cells[len(roles) :]).strip()
-            require(not spare, f"{where}: over {len(roles)} fields; quote the texts that hold the separator")
-            row = {}
-            for place, (kind, cell) in enumerate(zip(roles, cells, strict=False)):
-                name = header[place] if header else f"column {place + 1}, with no header"
-                if name != unused:
-                    row[f"{kind}_{place}" if kind else name] = cell if kind == "query" else _cell_value(cell)
-                if found is not None:
-                    found[name] = kind if kind and name != unused else "ignored"
-            yield where, row
-
-
-def row_texts(where: str, row: Json) -> _Texts:
-    """A row's query, positives and negatives, in any of the spellings."""
-    found: dict[str, list[str]] = {name: [] for name in FIELDS}
-    for name, value in sorted(row.items()):
-        if (kind := role(name)) and value is not None:
-            for item in value if isinstance(value, list) else [value]:
-                if isinstance(item, dict):  # Tevatron and DPR: {"title": ..., "text": ...}
-                    item = f"{item.get('title') or ''} {common.text_field(where, item)}"
-                text = common.text_field(where, {name: item}, name)
-                found[kind] += [text.strip()] if text.strip() else []
-    for kind in ("query", "positive"):
-        if not found[kind]:
-            cure = f"give it in one of {', '.join(FIELDS[kind])}, or name its column with --fields {kind}=COLUMN"
-            common.fail(f"{where}: the {kind} is missing or empty; {cure}")
-    require(len(set(found["query"])) == 1, f"{where}: there are several queries; keep one in a row")
-    return found["query"][0], found["positive"], found["negative"]
-
-
-def _column_values(path: Path, encoding: str) -> dict[str, set[str]]:
-    """Up to a thousand distinct values of each column, as short texts. A table's first line stands for its header."""
-    rows: Iterable[Any] = (row.items() for _, row in common.read_rows(path, encoding))
-    if not common.holds_rows(path, encoding):
-        lines = (cells for _, cells in table_cells(path, encoding) if any(cells))
-        header = [name.strip().lower() for name in next(lines, [])]
-        rows = (zip(header, cells, strict=False) for cells in lines)
-    values: dict[str, set[str]] = defaultdict(set)
-    for name, value in chain.from_iterable(rows):
-        if len(values[name]) < 1000:
-            values[name].add(str(value)[:300].replace('"', "'").strip().lower().removesuffix(".0"))
-    return values
-
-
-def _refuse_mistakes(path: Path, values: dict[str, set[str]]) -> None:
-    """Such files would train with a fine-looking loss."""
-    insist = "or name the columns, as in --fields query=COLUMN positive=COLUMN"
-    for name, seen in values.items():
-        is_verdict = name in _LABELS and seen & _WRONG and seen & _RIGHT and seen <= _WRONG | _RIGHT
-        require(not is_verdict, f"{path}: {name!r} marks some pairs as wrong; keep only the right ones, {insist}")
-        are_numbers = role(name) == "positive" and re.fullmatch(r"[][', ]*\d[][', \d]*", "".join(seen))
-        require(not are_numbers, f"{path}: every positive is an id, not a text; put the texts there, {insist}")
-
-
-def _holds_ids(value: str) -> bool:
-    """Such as D12 or ['12', '15'], by its first words. Some data sets give their hard_negatives so."""
-    return all(map(_AN_ID.fullmatch, re.findall("[^][,' ]+", value)[:3]))
-
-
-def _file_texts(path: Path, cfg: Config, columns: _Columns) -> Iterator[_Texts]:
-    """The `row_texts` of a file."""
-    values = _column_values(path, cfg.encoding)
-    if not cfg.is_resuming and all(entry.role == "negative" for entry in columns.named):
-        _refuse_mistakes(path, values)
-    hard = "hard negatives" if "hard negatives" in values else "hard_negatives"
-    columns.unused = hard if all(map(_holds_ids, values[hard])) else ""
-    if common.holds_rows(path, cfg.encoding):
-        rows = columns.rows(path, cfg.encoding)
-    elif columns.named:
-        rows = (
-            (where, _with_lists(columns.assign(where, row))) for where, row in common.table_rows(path, cfg.encoding)
-        )
-    else:
-        rows = table_rows(path, cfg.encoding, columns.found, columns.unused)
-    return starmap(row_texts, rows)
-
-
-def _with_lists(row: Json) -> Json:
-    return {name: cell if name == "query" else _cell_value(cell) for name, cell in row.items()}
-
-
-def training_texts(cfg: Config) -> Iterator[_Texts]:
-    """The query, positives and negatives of each row of --train_data, or without that of --valid_data."""
-    columns, flag_name = _Columns(cfg.fields), "--train_data" if cfg.train_data else "--valid_data"
-    for path in common.data_files(cfg.train_data or cfg.valid_data, flag_name, TABLES, ()):
-        yield from _file_texts(path, cfg, columns)
-    columns.require_found()
+CPU_CHUNK_TOKENS = 2048  # larger chunks fall out of a CPU's caches and run slower
 
 
 class Row:
-    """A row of the data, read from its int32 array in the cache. `_pack_row` writes that array:
+    """A row of the data, in the cache as one int32 array:
 
         number of positives | number of texts | where each text starts, and the last ends | the texts
 
-    Text 0 is the query; `positives` and `negatives` number the others. A text is its identity, then its token ids.
+    Text 0 is the query. A text is a key of two words, then its ids. The key is a hash of the text before truncation.
     """
 
     def __init__(self, array: np.ndarray) -> None:
-        positive_count, text_count = array[:2].tolist()
-        self.array, self.bounds = array, array[2:]
-        self.positives = range(1, 1 + positive_count)
-        self.negatives = range(1 + positive_count, text_count)
+        positives, texts = array[:2].tolist()
+        self.array, self.positives, self.negatives = array, range(1, 1 + positives), list(range(1 + positives, texts))
 
     def text(self, number: int) -> tuple[bytes, np.ndarray]:
-        """Its identity and its token ids."""
-        text = self.array[self.bounds[number] : self.bounds[number + 1]]
-        identity, ids = text[:_IDENTITY_WORDS], text[_IDENTITY_WORDS:]
-        return identity.tobytes(), ids
+        """Its key and its ids."""
+        text = self.array[self.array[2 + number] : self.array[3 + number]]
+        return text[:2].tobytes(), text[2:]
+
+    @staticmethod
+    def pack(positives: int, texts: list[np.ndarray]) -> np.ndarray:
+        bounds = np.cumsum([3 + len(texts), *map(len, texts)])
+        return np.concatenate([[positives, len(texts)], bounds, *texts])
 
 
-_IDENTITY_WORDS = 2  # of a text's hash. Texts that are equal only after truncation stay distinct
+def collate(rows: list[Row], drawn: list[list[int]]) -> Batch:
+    """The rows' queries, and the distinct passages among the texts that were `drawn` from each, its target first."""
+    texts = [list(map(row.text, numbers)) for row, numbers in zip(rows, drawn, strict=True)]
+    passages = dict(text for of_row in texts for text in of_row)
+    index = {key: number for number, key in enumerate(passages)}
+    answers: dict[bytes, set[int]] = defaultdict(set)  # rows with the same query share one set
+    batch = Batch([], list(passages.values()), [], [index[of_row[0][0]] for of_row in texts])
+    for row in rows:
+        query, ids = row.text(0)
+        answers[query].update(index[key] for key, _ in map(row.text, row.positives) if key in index)
+        batch.queries.append(ids)
+        batch.positives.append(answers[query])
+    return batch
 
 
-def _pack_row(positive_count: int, texts: list[np.ndarray]) -> np.ndarray:
-    first_text = 2 + len(texts) + 1  # after the counts and the bounds
-    bounds = np.cumsum([first_text, *map(len, texts)])
-    return np.concatenate([[positive_count, len(texts)], bounds, *texts])
+def training_batch(data: cache.Cache, step: int, cfg: Config) -> Batch:
+    """Each row gives one of its positives, and up to --num_negatives of its negatives."""
+    rows = [Row(data[index]) for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(data))]
+    rng, drawn = np.random.default_rng([cfg.seed, step, 1]), []
+    for row in rows:
+        positive = row.positives[rng.integers(len(row.positives))]
+        rng.shuffle(row.negatives)
+        drawn.append([positive, *row.negatives[: cfg.num_negatives]])
+    return collate(rows, drawn)
 
 
-def _token_ids(tokenizer: Any, texts: Iterable[str], prefix: str, length: int) -> Iterator[tuple[list[int], bool]]:
-    """Each text's ids, and whether it was truncated."""
+def evaluation_batch(data: cache.Cache) -> Batch:
+    """Each distinct query once, and all passages."""
+    rows = [Row(data[index]) for index in range(len(data))]
+    batch = collate(rows, [[*row.positives, *row.negatives] for row in rows])
+    distinct = {row.text(0)[0]: number for number, row in enumerate(rows)}.values()
+    return Batch([batch.queries[q] for q in distinct], batch.passages, [batch.positives[q] for q in distinct], [])
+
+
+def make_chunks(batch: Batch, cfg: Config, world: World, config: Any) -> list[Chunk]:
+    """This rank's texts, longest first, in chunks that fill a token budget: like lengths need little padding."""
+    texts = [*batch.queries, *batch.passages, np.zeros(1)]  # text N is a dummy, for a rank that gets no other
+    Q, N, groups = len(batch.queries), len(texts) - 1, []
+    kinds = (range(Q, N), cfg.chunk_sizes[-1], cfg.d_len), (range(Q), cfg.chunk_sizes[0], cfg.q_len)
+    for indices, size, longest in kinds:
+        budget = (size if size > 0 else 64) * longest  # with no cache, chunks only serve to save padding
+        budget = min(budget, CPU_CHUNK_TOKENS) if world.device.type == "cpu" else budget
+        mine = sorted(indices, key=lambda index: -len(texts[index]))[world.rank :: world.size]
+        while mine:
+            width = min(longest, math.ceil(len(texts[mine[0]]) / 8) * 8)  # few shapes, and aligned ones
+            count = max(1, budget // width)
+            groups.append((mine[:count], width))
+            del mine[:count]
+    chunks = []
+    for group, width in groups or [([N], cfg.q_len)]:
+        lengths = np.array([len(texts[index]) for index in group])
+        ids = np.full((len(group), width), config.pad_token_id or 0)
+        ids[np.arange(width) < lengths[:, None]] = np.concatenate([texts[index] for index in group])
+        tensors = (to_device(array, world.device) for array in (group, ids, lengths))
+        chunks.append(Chunk(*tensors, bool(lengths.min() < width)))  # type: ignore[call-arg]
+    return chunks
+
+
+# ---------------------------------------------------------------- Data
+
+# The names that sentence-transformers, FlagEmbedding, Tevatron and DPR give their columns. A number may follow.
+ROLES = {
+    "query": r"(query|anchor|question)[_ ]?\d*",
+    "positive": r"(pos|positives?|positive[_ ](passages|ctxs))[_ ]?\d*",
+    "negative": r"(neg|(hard[_ ])?negatives?|negative[_ ]passages|hard[_ ]negative[_ ]ctxs)[_ ]?\d*",
+}
+# A column that says how well a pair matches, and what it holds where the pair does not.
+LABEL = re.compile(
+    r"(?!neg|hard)(.*[_ ])?(labels?|score|rel|relevanc[ey]|similarity|grade|rating|judge?ment)|target|y"
+    r"|(is[_ ]?)?(duplicate|relevant|related|similar|match|paraphrase|correct|selected)|is[_ ]?positive"
+)
+NO_MATCH = re.compile(r"(?i)\s*(-?0(\.0*)?|-1(\.0*)?|false|no)\s*")
+DOCUMENT_ID = re.compile(r"(?i)[a-z_:#-]*\d[\d_-]*|[\da-f-]{24,}")  # such as 1017, D12, doc-7 or a hash
+LIST_OF_IDS = re.compile(r"""(?a)[][,'"\s]*((?=[^][,'"\s]*\d)[\w.:/#-]+([][,'"\s]+|$))*""")  # words with a digit
+Pair = tuple[str, list[str], list[str]]  # a row's query, positives and negatives
+
+
+def pair_files(paths: list[str], flag_name: str, valid_paths: Sequence[str] = ()) -> list[Path]:
+    cure = "score on it with run/search.py --beir, or make rows to train on with run/mine.py --beir"
+    for path in (*paths, *valid_paths):
+        require(not Path(path, "qrels").expanduser().is_dir(), f"{path} is a BEIR folder; {cure}")
+    return data_files(paths, flag_name, (), valid_paths)
+
+
+def refuse_false_positives(path: Path, columns: Columns) -> None:
+    """Pairs that are marked as wrong, and ids in the place of texts, would train with a fine-looking loss."""
+    marks, are_ids = defaultdict(set), set()
+    for row in columns.rows(path, [*ROLES]):
+        are_ids.update(bool(DOCUMENT_ID.fullmatch(str(item))) for item in row.items("positive"))
+        for name in filter(LABEL.fullmatch, row.cells.keys() - row.sources("query") - {*row.sources("positive")}):
+            marks[name].add(bool(NO_MATCH.fullmatch(str(row.cells[name]))))
+            cure = "keep only the rows that match, or drop that column if it means something else"
+            require(len(marks[name]) == 1, f"{row.where}: {name!r} marks some pairs as wrong, with 0 or false; {cure}")
+    cure = "put the texts there, or if these are the texts, say so with --fields positive=COLUMN"
+    require(are_ids != {True} or columns.entries, f"{path}: every positive is an id; {cure}")
+
+
+def read_pairs(files: list[Path], columns: Columns, cfg: Config) -> Iterator[Pair]:
+    def passages(row: Any, role: str) -> list[str]:
+        texts = []
+        for item in row.items(role, required=role == "positive"):
+            if isinstance(item, dict):  # Tevatron and DPR: {"title": ..., "text": ...}
+                item = f"{item.get('title') or ''} {row.checked('text', item.get('text'))}"
+            texts.append(row.checked(role, item).strip())
+        return list(filter(None, texts))
+
+    for path in files:
+        preview = Columns(cfg.fields, cfg.encoding, ROLES)  # what it counts stays out of the start-up report
+        if not cfg.is_resuming:  # a run that has begun keeps its data
+            refuse_false_positives(path, preview)
+        # Some data sets give their hard_negatives as ids, and those are ignored.
+        hard = (
+            row.cells.get("hard_negatives", row.cells.get("hard negatives", "")) for row in preview.rows(path, [*ROLES])
+        )
+        are_ids = all(LIST_OF_IDS.fullmatch(str(cell)) for cell in hard)
+        columns.roles = ROLES | ({"negative": "(?!hard.negatives$)" + ROLES["negative"]} if are_ids else {})
+        for row in columns.rows(path, [*ROLES]):
+            query, positives = row.text("query").strip(), passages(row, "positive")
+            if query and positives:
+                yield query, positives, passages(row, "negative")
+            else:
+                columns.skipped += 1
+
+
+def token_ids(texts: Iterable[str], prefix: str, length: int, tokenizer: Any) -> Iterator[list[int]]:
     most = max(100_000, 100 * length)  # characters; a tokenizer would work through all of a text, and then truncate
     kept = slice(-most, None) if tokenizer.truncation_side == "left" else slice(most)
-    for group in common.text_batches((prefix + text)[kept] for text in texts):
-        encoded = tokenizer(group, truncation=True, max_length=length)
-        for number, ids in enumerate(encoded["input_ids"]):
-            is_cut = len(ids) == length and (not tokenizer.is_fast or bool(encoded[number].overflowing))
-            common.require_embedded(tokenizer, ids)
-            yield ids or [tokenizer.pad_token_id], is_cut  # an embedding needs a token
+    for group in cache.text_batches((prefix + text)[kept] for text in texts):
+        for ids in tokenizer(group, truncation=True, max_length=length)["input_ids"]:
+            yield ids or [tokenizer.pad_token_id]  # an embedding needs a token
 
 
-def encode_rows(
-    files: list[Path], tokenizer: Any, cfg: Config, counts: Counter[str] | None = None, columns: Any = None
-) -> Iterator[np.ndarray]:
-    """The array of each `Row`. `counts` gets the texts of each kind, those truncated, and the unknown tokens."""
-    tokenizer = copy.deepcopy(tokenizer)  # truncating leaves its mark on a tokenizer
-    tally = Counter[str]() if counts is None else counts
-    columns = columns or _Columns(cfg.fields)
-    unknown: Any = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
+def pack_rows(pairs: Iterable[Pair], source: "Source", cfg: Config, counts: Counter[str]) -> Iterator[np.ndarray]:
+    tokenizer = copy.deepcopy(source.tokenizer)  # truncating leaves its mark on a tokenizer
+    unknown: Any = models.unknown_id(tokenizer)
 
     def encode(texts: list[str], kind: str, prefix: str, length: int) -> Iterator[np.ndarray]:
-        for text, (ids, is_cut) in zip(texts, _token_ids(tokenizer, texts, prefix, length), strict=True):
-            tally.update({kind: 1, f"cut {kind}": int(is_cut), "tokens": len(ids), "unknown": ids.count(unknown)})
-            identity = np.frombuffer(hashlib.sha256(text.encode()).digest(), np.int32, _IDENTITY_WORDS)
-            yield np.concatenate([identity, ids])
+        for text, ids in zip(texts, token_ids(texts, prefix, length, tokenizer), strict=True):
+            source.require_embedded(ids)
+            counts.update(
+                {kind: 1, f"cut {kind}": len(ids) == length, "tokens": len(ids), "unknown": ids.count(unknown)}
+            )
+            yield np.append(np.frombuffer(hashlib.sha256(text.encode()).digest(), np.int32, 2), ids)
 
-    for rows in common.text_batches(row for file in files for row in _file_texts(file, cfg, columns)):
+    for rows in cache.text_batches(pairs):
         queries = encode([query for query, _, _ in rows], "queries", cfg.query_prefix, cfg.q_len)
         texts = [text for _, positives, negatives in rows for text in positives + negatives]
         passages = encode(texts, "passages", cfg.document_prefix, cfg.d_len)
         for _, positives, negatives in rows:
-            yield _pack_row(len(positives), [next(queries), *islice(passages, len(positives + negatives))])
+            yield Row.pack(len(positives), [next(queries), *islice(passages, len(positives + negatives))])
 
 
-def load_data(paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> common.Cache:
-    files = common.data_files(paths, flag_name, TABLES, (), cfg.valid_data, by_split=not cfg.is_format_1)
-    key = ("pairs", common.tokenizer_key(tokenizer), cfg.q_len, cfg.d_len, cfg.query_prefix, cfg.document_prefix)
-    counts, columns = Counter[str](), _Columns(cfg.fields)
-    rows = encode_rows(files, tokenizer, cfg, counts, columns)
-    data = common.Cache(cfg, files, (key, tokenizer.truncation_side), np.int32, rows, counts, columns)
-    require(len(data), f"{flag_name}: {files[0]} holds no rows")
+def load_data(files: list[Path], flag_name: str, source: "Source", cfg: Config) -> cache.Cache:
+    tokenizer, columns, counts = source.tokenizer, Columns(cfg.fields, cfg.encoding, ROLES), Counter[str]()
+    shaping = cfg.q_len, cfg.d_len, cfg.query_prefix, cfg.document_prefix, tokenizer.truncation_side
+    rows = pack_rows(read_pairs(files, columns, cfg), source, cfg, counts)
+    data = cache.Cache(
+        cfg.cache_dir, files, (models.tokenizer_key(tokenizer), shaping), np.int32, rows, columns, counts
+    )
+    require(data, f"{flag_name}: {files[0]} holds no row with a query and a positive")
     counts, first = data.counts, Row(data[0])  # an earlier run may have done the counting
     cut = " and ".join(f"{counts[f'cut {kind}'] / counts[kind]:.1%} of {kind}" for kind in ("queries", "passages"))
-    unknown = counts["unknown"] / max(1, counts["tokens"])
-    facts = f"{len(data):,} rows with {counts['passages']:,} passages; {cut} truncated; {unknown:.2%} unknown tokens"
-    shown = {"query": [0], "positive": first.positives, "negative": first.negatives}
-    example = [f"{kind} {tokenizer.decode(first.text(at[0])[1][:32])!r}" for kind, at in shown.items() if at]
-    data.report(flag_name, facts, ", ".join(example))
-    data.keep(cfg.max_valid_samples if flag_name == "--valid_data" else 0)
+    facts = (
+        f"{len(data):,} rows; {cut} reach the length limit; {counts['unknown'] / counts['tokens']:.2%} unknown tokens"
+    )
+    shown = zip(ROLES, [0, 1, *first.negatives], strict=False)
+    data.report(flag_name, facts, ", ".join(f"{role} {tokenizer.decode(first.text(n)[1][:32])!r}" for role, n in shown))
     return data
 
 
 def sample_pairs() -> Iterator[dict[str, str]]:
     """A docstring's summary, and its function without the docstring."""
-    for node in common.stdlib_definitions():
+    for node in sample.stdlib_definitions():
         summary = " ".join((ast.get_docstring(node) or "").split("\n\n")[0].split())
         if isinstance(node, ast.FunctionDef) and node.body[1:]:
             node.body = node.body[1:]
             yield {"query": summary, "positive": ast.unparse(node)}
 
 
-def _load_splits(cfg: Config, tokenizer: Any) -> tuple[Any, common.Cache | None]:
-    common.use_sample(cfg, "docstrings and their functions", sample_pairs())
-    train = None if cfg.only_exports else load_data(cfg.train_data, "--train_data", tokenizer, cfg)
-    valid = load_data(cfg.valid_data, "--valid_data", tokenizer, cfg) if cfg.valid_data else None
+def load_splits(cfg: Config, source: "Source") -> tuple[Any, Any]:
+    def load(paths: list[str], flag_name: str) -> cache.Cache:
+        return load_data(pair_files(paths, flag_name, valid_paths), flag_name, source, cfg)
+
+    train_paths, valid_paths = sample.data_paths(cfg, "docstrings and their functions", sample_pairs())
+    train = None if cfg.only_exports else load(train_paths, "--train_data")
+    if train and cfg.train_data:
+        train.columns.require_used()
+    if valid := load(valid_paths, "--valid_data") if valid_paths else None:
+        valid.keep(cfg.max_valid_samples)
     return train, valid
 
 
 # ---------------------------------------------------------------- The model
 
-
-_POOLINGS = {"mean": "mean_tokens", "cls": "cls_token", "last": "lasttoken"}  # as sentence-transformers' files say it
-_ENCODER_FILE, _MODEL_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
-# The settings of its modules that we follow, or that do not change a vector. Any other is refused.
-_KNOWN_SETTINGS = {
-    *("max_seq_length", "query_length", "document_length", "do_lower_case", "unpad_inputs", "modality_config"),
-    *("in_features", "out_features", "bias", "activation_function"),
-}
-_USUAL_VALUES = ("feature-extraction", "token_embeddings", "sentence_embedding")
-_LATER_MODULES = "then Pooling, any Dense layers and an optional Normalize"
-
-
-class _Source(NamedTuple):
-    """What sentence-transformers keeps beside an encoder. An export writes the same files again."""
-
-    modules: list[Json]  # modules.json
-    files: dict[str, Json]  # the other JSON files, by path
-    is_plain: bool = False  # the model has none of this, and gets the usual
-
-    def paths(self, kind: str) -> list[str]:
-        return [module["path"] for module in self.modules if module["type"].rpartition(".")[2] == kind]
-
-    @property
-    def pooling_file(self) -> str:
-        return f"{self.paths('Pooling')[0]}/config.json"
-
-    @property
-    def pooling(self) -> str:
-        """Our name for it, or else theirs. Old files have a switch for each mode, and new ones a name or a list."""
-        settings = self.files[self.pooling_file]
-        modes = [name.removeprefix("pooling_mode_") for name in settings if "_mode_" in name and settings[name]]
-        modes = settings.get("pooling_mode", modes or "mean")
-        ours = {theirs: name for name, theirs in _POOLINGS.items()}
-        return " + ".join(ours.get(mode, mode) for mode in ([modes] if isinstance(modes, str) else modes))
-
-    def prompt(self, kind: str) -> str:
-        prompts, default = (self.files[_MODEL_FILE].get(name) for name in ("prompts", "default_prompt_name"))
-        prompts = prompts or {}
-        names = ("query",) if kind == "query" else ("document", "passage", "corpus")
-        if any(prompts.get(name) for name in ("query", "document", "passage", "corpus")):
-            default = None  # the sides have prompts of their own
-        return next((prompts[name] for name in (*names, default) if prompts.get(name)), "")
+POOLINGS = {"mean": "mean_tokens", "cls": "cls_token", "last": "lasttoken"}  # with sentence-transformers' names
+ENCODER_FILE, MODEL_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
+PLAIN_MODULES = [
+    {
+        "idx": index,
+        "name": str(index),
+        "path": path,
+        "type": f"sentence_transformers.models.{path[2:] or 'Transformer'}",
+    }
+    for index, path in enumerate(["", "1_Pooling", "2_Normalize"])
+]
+# The settings of a module that are followed here, or that change no vector. Any other must be off, or as usual.
+KNOWN_SETTINGS = (
+    "(max_seq|query|document)_length|do_lower_case|unpad_inputs|modality_config|"
+    "(in|out)_features|bias|activation_function"
+)
+USUAL_VALUES = ("feature-extraction", "token_embeddings", "sentence_embedding")
 
 
-def _model_file(model: str, name: str) -> str | None:
-    with suppress(OSError):
-        return cached_file(model, name)
-    return None
+class Source(models.Source):
+    """A model with the JSON `files` that sentence-transformers keeps beside it. An export writes them again."""
 
+    def __init__(self, cfg: Config) -> None:
+        super().__init__(cfg)
+        self.is_plain = cfg.plain_encoder or not self.find("modules.json")
+        self.modules = self.read("modules.json") or PLAIN_MODULES
+        self.layout = " ".join(
+            m["path"] + re.sub(r"^(sentence_transformers\..*\.)?", ":", m["type"]) for m in self.modules
+        )
+        problem = f"--model_name_or_path {self.name} has what this trainer cannot keep"
+        is_known = re.fullmatch(r":Transformer \w+:Pooling( \w+:Dense)*( \w+:Normalize)?", self.layout)
+        require(is_known, f"{problem}: the modules {self.layout}; --plain_encoder takes its encoder alone")
+        self.pooling_file, *later_files = (f"{module['path']}/config.json" for module in self.modules[1:])
+        self.dense_paths = re.findall(r"(\w+):Dense", self.layout)
+        self.files = {name: self.read(name) for name in (MODEL_FILE, self.pooling_file, *later_files)}
+        # That file was once named after the model's family.
+        self.files[ENCODER_FILE] = self.read(ENCODER_FILE) or self.read(
+            f"sentence_{self.config.model_type}_config.json"
+        )
+        require(self.is_plain or self.files[self.pooling_file], f"{self.name} lacks {self.pooling_file}")
+        for name in (ENCODER_FILE, *later_files):
+            for key, value in self.files[name].items():
+                require(
+                    re.fullmatch(KNOWN_SETTINGS, key) or not value or value in USUAL_VALUES,
+                    f"{problem}: {key} in {name}",
+                )
+        inputs = list(self.files[ENCODER_FILE].get("modality_config", ["text"]))
+        require(inputs == ["text"], f"{problem}: inputs of the kinds {inputs}, where it takes plain text")
 
-@lru_cache
-def _read_source(model: str, as_plain: bool) -> _Source:
-    def read(name: str) -> Any:
-        with common.or_fail(ValueError, f"--model_name_or_path {model}: {name} is damaged", "copy it again"):
-            path = _model_file(model, name)
+        # Of a T5 only the encoder is wanted, and one that was saved alone no longer says that it had a decoder.
+        is_t5 = self.config.is_encoder_decoder or "EncoderModel" in str(self.config.architectures)
+        self.auto_class = transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel
+        self.positions = self._count_positions()
+        self.load_tokenizer()
+        self.length = min(
+            self.files[ENCODER_FILE].get("max_seq_length") or self.tokenizer.model_max_length, self.positions
+        )
+
+    def find(self, name: str) -> str | None:
+        return transformers.utils.cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+
+    def read(self, name: str) -> Any:
+        with self.loading():
+            path = None if self.is_plain else self.find(name)
             return json.loads(Path(path).read_bytes()) if path else {}
 
-    modules = None if as_plain else read("modules.json")
-    if not modules:
-        kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
-        modules = [
-            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for index, (path, kind) in enumerate(kinds.items())
-        ]
-        return _Source(modules, {_ENCODER_FILE: {}, _MODEL_FILE: {}, "1_Pooling/config.json": {}}, is_plain=True)
-    problem = f"--model_name_or_path {model} has what this trainer cannot keep"
-    with common.or_fail((KeyError, TypeError), f"--model_name_or_path {model}: modules.json is damaged"):
-        kinds_found = " ".join(re.sub(r"^sentence_transformers\..*\.", "", module["type"]) for module in modules)
-        has_usual_paths = not modules[0]["path"] and all(re.fullmatch(r"\w+", module["path"]) for module in modules[1:])
-    known = has_usual_paths and re.fullmatch("Transformer Pooling( Dense)*( Normalize)?", kinds_found)
-    require(known, f"{problem}: the modules {kinds_found}; it takes Transformer, in the top folder, {_LATER_MODULES}")
-    names = [_ENCODER_FILE, _MODEL_FILE, *(f"{module['path']}/config.json" for module in modules[1:])]
-    source = _Source(modules, {name: read(name) for name in names})
-    for kind in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"):  # that file's oldest names
-        source.files[_ENCODER_FILE] = source.files[_ENCODER_FILE] or read(f"sentence_{kind}_config.json")
-    require(source.files[source.pooling_file], f"--model_name_or_path {model} lacks {source.pooling_file}")
-    for name in set(names) - {_MODEL_FILE, source.pooling_file}:
-        for key, value in source.files[name].items():
-            require(key in _KNOWN_SETTINGS or not value or value in _USUAL_VALUES, f"{problem}: {key} in {name}")
-    inputs = list(source.files[_ENCODER_FILE].get("modality_config", ["text"]))
-    require(inputs == ["text"], f"{problem}: inputs of the kinds {inputs}, where it takes plain text")
+    def _count_positions(self) -> float:
+        """The most tokens that the model can take. RoBERTa and its kin number their positions from the pad id + 1."""
+        with self.loading(), torch.device("meta"):
+            skeleton = self.auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=False)
+        for name, table in skeleton.named_modules():
+            if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+                return table.num_embeddings - table.padding_idx - 1
+        positions = getattr(self.config, "max_position_embeddings", -1)
+        return positions if positions > 0 else math.inf
+
+    def pooling(self) -> str:
+        """Old files have a switch for each mode, and new ones a name or a list."""
+        settings = self.files[self.pooling_file]
+        switches = [name.removeprefix("pooling_mode_") for name in settings if "_mode_" in name and settings[name]]
+        modes = settings.get("pooling_mode", switches or "mean")
+        mode = modes if isinstance(modes, str) else " + ".join(modes)
+        return {theirs: ours for ours, theirs in POOLINGS.items()}.get(mode, mode)
+
+    def prompts(self) -> tuple[str, str]:
+        """For queries and documents. The default prompt holds only where neither has one of its own."""
+        prompts = defaultdict(str, self.files[MODEL_FILE].get("prompts") or {})
+        own = prompts["query"], prompts["document"] or prompts["passage"] or prompts["corpus"]
+        default = prompts[self.files[MODEL_FILE].get("default_prompt_name")]
+        return own if any(own) else (default, default)
+
+
+def open_source(cfg: Config, q_len: int = 128, d_len: int = 256) -> Source:
+    """What the model says of itself settles the flags that were not given. Its length lowers `q_len` and `d_len`."""
+    source = Source(cfg)
+    encoder, (query_prompt, document_prompt) = source.files[ENCODER_FILE], source.prompts()
+    cfg.query_prefix = query_prompt if cfg.query_prefix is None else cfg.query_prefix
+    cfg.document_prefix = document_prompt if cfg.document_prefix is None else cfg.document_prefix
+    cfg.q_len = cfg.q_len or min(q_len, encoder.get("query_length") or source.length)
+    cfg.d_len = cfg.d_len or min(d_len, encoder.get("document_length") or source.length)
+    if not cfg.pooling:
+        cfg.pooling, cure = source.pooling(), "which this trainer lacks; choose with --pooling"  # type: ignore[assignment]
+        require(cfg.pooling in POOLINGS, f"{source.name} pools by {cfg.pooling}, {cure}")
+        skips_prompt = source.files[source.pooling_file].get("include_prompt") is False
+        has_prompt = cfg.query_prefix or cfg.document_prefix
+        require(not (skips_prompt and has_prompt), f"{source.name} pools without the prompt (include_prompt), {cure}")
+    fit_tokenizer(source, cfg)
+    least = source.tokenizer.num_special_tokens_to_add() + 1
+    fits = least <= min(cfg.q_len, cfg.d_len) and max(cfg.q_len, cfg.d_len) <= source.positions
+    require(fits, f"--q_len and --d_len must be from {least} to {source.positions} for this model")
+    names = ("pooling", "query_prefix", "document_prefix", "q_len", "d_len")
+    say(f"{source.name}: " + "  ".join(f"{name} {getattr(cfg, name)!r}" for name in names))
     return source
 
 
-def source_of(cfg: Config) -> _Source:
-    """The first release read every model as a plain one, and its runs stay so."""
-    return _read_source(cfg.model_name_or_path, as_plain=cfg.is_format_1)
-
-
-def _auto_class(config: Any) -> Any:
-    """Of a T5 only the encoder is wanted, and one that was saved alone no longer says that it had a decoder."""
-    is_encoder = any(name.endswith("EncoderModel") for name in config.architectures or ())
-    return AutoModelForTextEncoding if config.is_encoder_decoder or is_encoder else AutoModel
-
-
-def _positions(cfg: Config, config: Any) -> float:
-    """The most tokens that the model can take. RoBERTa and its kin number their positions from the pad id + 1."""
-    with common.loading(cfg), torch.device("meta"):
-        skeleton = _auto_class(config).from_config(copy.deepcopy(config))
-    for name, table in skeleton.named_modules():
-        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
-            return table.num_embeddings - table.padding_idx - 1
-    positions = getattr(config, "max_position_embeddings", -1)
-    return positions if positions > 0 else math.inf
-
-
-def _stated_length(cfg: Config, config: Any, tokenizer: Any) -> float:
-    """Where the source truncates."""
-    stated = source_of(cfg).files[_ENCODER_FILE].get("max_seq_length") or tokenizer.model_max_length
-    return min(stated, _positions(cfg, config))
-
-
-def adopt_model(cfg: Config, full_length: bool = False) -> tuple[Any, Any]:
-    """The config and the tokenizer. What the model says of itself becomes the default of a new run's flags.
-
-    Its length only lowers the default lengths. With `full_length` it replaces them, up to 8,192, or 512 if it has none.
-    """
-    source, config = source_of(cfg), common.load_config(cfg)
-    tokenizer = common.load_tokenizer(cfg, config)
-    stated, encoder = _stated_length(cfg, config, tokenizer), source.files[_ENCODER_FILE]
-    q_len, d_len = cfg.q_len, cfg.d_len
-    if full_length:
-        q_len = d_len = 8192 if stated < 2**24 else 512
-    defaults = {
-        "pooling": source.pooling,
-        "query_prefix": source.prompt("query"),
-        "document_prefix": source.prompt("document"),
-        "q_len": min(q_len, encoder.get("query_length") or stated),
-        "d_len": min(d_len, encoder.get("document_length") or stated),
-    }
-    for name, value in defaults.items():
-        if name not in cfg.given and not cfg.is_resuming:
-            setattr(cfg, name, value)
-    problem = f"--model_name_or_path {cfg.model_name_or_path} pools"
-    require(cfg.pooling in _POOLINGS, f"{problem} by {cfg.pooling}, which this trainer lacks; choose with --pooling")
-    skips_prompt = not source.files[source.pooling_file].get("include_prompt", True)
-    if skips_prompt and (cfg.query_prefix or cfg.document_prefix) and not cfg.is_resuming:
-        require("pooling" in cfg.given, f"{problem} without the prompt (include_prompt); --pooling takes all tokens")
-    kinds = ", ".join(module["type"].rpartition(".")[2] for module in source.modules)
-    settings = common.describe({name: getattr(cfg, name) for name in defaults})
-    say(f"{cfg.model_name_or_path} runs as {kinds}; {settings}")
-    return config, _fit_tokenizer(tokenizer, cfg, config)
-
-
-def _end_every_text(tokenizer: Any) -> None:
-    """Else a decoder's last state would be that of whatever word a text ends in, or was truncated at."""
-    ids = tokenizer("a")["input_ids"]
-    is_open = ids[-1] == tokenizer("a", add_special_tokens=False)["input_ids"][-1]
-    if tokenizer.is_fast and tokenizer.eos_token and is_open:
-        if tokenizer.num_special_tokens_to_add():  # the next lines rebuild its template, so name what begins a text
+def fit_tokenizer(source: Source, cfg: Config) -> None:
+    tokenizer = source.tokenizer
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if source.files[ENCODER_FILE].get("do_lower_case"):
+        with source.loading():
+            backend = tokenizer.backend_tokenizer
+        others = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+    # Unless every text ends in the same token, the last state is that of whatever word a text was cut at.
+    ids = tokenizer.encode("a")
+    is_open = tokenizer.eos_token and ids[-1:] == tokenizer.encode("a", add_special_tokens=False)[-1:]
+    if cfg.pooling == "last" and is_open and source.is_plain and not cfg.plain_encoder:
+        if tokenizer.num_special_tokens_to_add():  # the next lines rebuild its template, so name what opens a text
             tokenizer.bos_token = tokenizer.bos_token or tokenizer.convert_ids_to_tokens(ids[0])
         tokenizer.add_bos_token = ids[0] == tokenizer.bos_token_id
         tokenizer.add_eos_token = True
-        is_right = tokenizer("a")["input_ids"] == [*ids, tokenizer.eos_token_id]
-        require(is_right, "--pooling last: this tokenizer's template cannot be extended; make it end in its eos_token")
-        del tokenizer.source_files  # an export has to save this one
-        say(f"notice: for --pooling last, {tokenizer.eos_token} now ends every text, in the export too")
+        problem = f"--pooling last: this tokenizer cannot append {tokenizer.eos_token}"
+        require(tokenizer.encode("a") == [*ids, tokenizer.eos_token_id], f"{problem}; --plain_encoder does without")
+        source.tokenizer_files = {}  # they no longer describe it, so an export saves it anew
 
 
-def load_tokenizer(cfg: Config, config: Any) -> Any:
-    return _fit_tokenizer(common.load_tokenizer(cfg, config), cfg, config)
+def dense_layers(source: Source, cfg: Config) -> nn.Sequential:
+    """The Dense modules of sentence-transformers, with the weights under their own names."""
+    layers, width = nn.Sequential(), source.config.hidden_size
+    for path in source.dense_paths:
+        settings, layer = source.files[f"{path}/config.json"], nn.Sequential()
+        activation = settings.get("activation_function", "torch.nn.Tanh")
+        require(activation.startswith("torch.nn."), f"{source.name}: {path} needs the code of {activation}")
+        with source.loading():
+            settings["in_features"], width = width, settings["out_features"]  # --config_overrides may change the first
+            layer.linear = nn.Linear(settings["in_features"], width, settings.get("bias", True))
+            layer.activation = getattr(nn, activation.rpartition(".")[2])()
+            if not cfg.from_scratch:
+                file = source.find(f"{path}/model.safetensors") or source.find(f"{path}/pytorch_model.bin")
+                layer.load_state_dict(transformers.modeling_utils.load_state_dict(file))
+        layers.append(layer)
+    return layers
 
 
-def _fit_tokenizer(tokenizer: Any, cfg: Config, config: Any) -> Any:
-    """Set it up for this run's source and pooling, and check the lengths."""
-    tokenizer.padding_side = "right"  # as in training: padding on the left would move the first token
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if source_of(cfg).files[_ENCODER_FILE].get("do_lower_case"):
-        require(tokenizer.is_fast, f"{cfg.model_name_or_path}: do_lower_case needs a tokenizer.json; convert it")
-        backend = tokenizer.backend_tokenizer
-        others = [] if backend.normalizer is None else [backend.normalizer]
-        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
-    if cfg.pooling == "last" and source_of(cfg).is_plain and not cfg.is_format_1:
-        _end_every_text(tokenizer)
-    least, most = tokenizer.num_special_tokens_to_add() + 1, _positions(cfg, config)
-    for name, length in (("q_len", cfg.q_len), ("d_len", cfg.d_len)):
-        require(least <= length <= most, f"--{name} must be from {least} to {most} for this model, not {length}")
-    return tokenizer
-
-
-def _dense_layer(cfg: Config, path: str, width: int) -> nn.Sequential:
-    """A Dense module of sentence-transformers, with its weights under their own names."""
-    settings, layer = source_of(cfg).files[f"{path}/config.json"], nn.Sequential()
-    activation = settings.get("activation_function", "torch.nn.Tanh")
-    require(activation.startswith("torch.nn."), f"{cfg.model_name_or_path}: {path} needs the code of {activation}")
-    with common.loading(cfg):
-        layer.add_module("linear", nn.Linear(width, settings["out_features"], settings.get("bias", True)))
-        layer.add_module("activation", getattr(nn, activation.rpartition(".")[2])())
-        if not cfg.from_scratch:
-            file = _model_file(cfg.model_name_or_path, f"{path}/model.safetensors")
-            layer.load_state_dict(
-                load_state_dict(file or cached_file(cfg.model_name_or_path, f"{path}/pytorch_model.bin"))
-            )
-    return layer
-
-
-def _add_adapters(model: Any, rank: int) -> None:
-    """Freeze the model, and give each linear layer a LoRA adapter in fp32, whose output is doubled."""
-    import peft
-
+def add_lora(model: Any, rank: int) -> None:
+    """Freeze the model, and give each linear layer an adapter in fp32."""
+    with common.or_fail(ImportError, "--lora_rank needs `pip install peft`"):
+        import peft
     kinds = {name: type(module) for name, module in model.named_modules() if not name.startswith("pooler.")}
-    layers = [name for name, kind in kinds.items() if issubclass(kind, nn.Linear | Conv1D)]
-    settings = {"r": rank, "lora_alpha": 2 * rank, "fan_in_fan_out": Conv1D in kinds.values()}
-    config = peft.LoraConfig(target_modules=layers, base_model_name_or_path=model.name_or_path, **settings)
-    peft.inject_adapter_in_model(config, model)
+    layers = [name for name, kind in kinds.items() if issubclass(kind, nn.Linear | transformers.Conv1D)]
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=2 * rank, target_modules=layers, fan_in_fan_out=transformers.Conv1D in kinds.values()
+    )
+    with common.or_fail(ValueError, f"--lora_rank does not work with a {type(model).__name__}", "leave it out"):
+        peft.inject_adapter_in_model(config, model)
+    config.base_model_name_or_path = model.name_or_path
     for module in model.modules():
         module.cast_input_dtype_enabled = False  # or peft copies each input to fp32, for autocast to copy it back
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
+    trained_weights(model).float()
 
 
-def _adapters(model: Any) -> nn.Module:
+def trained_weights(model: Any) -> nn.Module:
     """What a LoRA run's checkpoints hold. The frozen weights stay in the source."""
     return nn.ParameterDict({name.replace(".", "/"): p for name, p in model.named_parameters() if p.requires_grad})
 
 
-def _save_adapter(model: Any, folder: Path) -> None:
-    """As `peft.PeftModel.from_pretrained` takes it."""
-    model.peft_config["default"].save_pretrained(folder)
-    adapters = {
-        name.replace(".default", ""): p for name, p in model.named_parameters("base_model.model") if "lora_" in name
-    }
-    safetensors.torch.save_file(adapters, folder / "adapter_model.safetensors")
-
-
-@torch.no_grad()
-def _merged(model: Any, cfg: Config) -> Any:
-    """A fresh fp32 copy of the source with the adapters added. Merging into `model` would alter training."""
-    config = common.load_config(cfg)
-    merged = common.load_model(cfg, _auto_class(config), config)
-    for name, layer in model.named_modules():
-        if hasattr(layer, "lora_A"):
-            weight, frozen = merged.get_submodule(name).weight, layer.base_layer.weight.cpu()
-            problem = f"{cfg.model_name_or_path} has changed during the run, and the adapters belong to what it was"
-            require(weight.to(frozen.dtype).equal(frozen), f"{problem}; restore it, then --resume")
-            weight += layer.get_delta_weight("default").cpu()
-    return merged
-
-
-def build_model(cfg: Config, config: Any, world: World) -> Any:
-    common.pick_attention(cfg, config, world, None)
-    config.use_cache = False
-    model = common.load_model(cfg, _auto_class(config), config, world.dtype if cfg.lora_rank else torch.float32)
+def build_model(cfg: Config, source: Source, world: World) -> Any:
+    kernels.pick_attention(source.config, world, cfg.from_scratch)
+    source.config.use_cache = False
+    model = source.load_model(source.auto_class, world.dtype if cfg.lora_rank else torch.float32)
     if getattr(model, "pooler", None) is not None:
         model.pooler.requires_grad_(False)  # BERT's; no vector of ours comes from it
     if cfg.lora_rank:
-        _add_adapters(model, cfg.lora_rank)
+        add_lora(model, cfg.lora_rank)
     for name, module in model.named_modules():
         # In BERT's family, autocast would keep a copy of attention's input for each of query, key and value.
         if name.endswith("attention.self") and world.dtype != torch.float32:
             module.register_forward_pre_hook(lambda _, inputs: inputs and (inputs[0].to(world.dtype), *inputs[1:]))
-    layers, width = nn.Sequential(), config.hidden_size
-    for path in source_of(cfg).paths("Dense"):
-        layers.append(_dense_layer(cfg, path, width))
-        width = layers[-1].linear.out_features  # type: ignore[union-attr]
-    if layers:
-        model.dense_layers = layers
-    with common.trial(cfg, model.to(world.device)):
-        length = min(max(cfg.q_len, cfg.d_len), 8192)  # longer would be slow, and `_positions` has checked the limit
-        ids = torch.full((1, length), config.vocab_size - 1, device=world.device)
-        chunk = Chunk(ids[0, :1], ids, torch.tensor([length], device=world.device))
+    model.dense_layers, model.sees_ahead = dense_layers(source, cfg), True
+    with source.trial(model.to(world.device)):
+        length = min(max(cfg.q_len, cfg.d_len), 8192)  # longer would be slow, and `open_source` has checked the limit
+        ids = torch.full((1, length), source.config.vocab_size - 1, device=world.device)
+        chunk = Chunk(ids, ids, to_device([length], world.device))
         first = embed(model, "cls", world.dtype, chunk)
         ids[0, 1:] = 0  # a causal model's first state does not depend on these
-        model.sees_ahead = bool((embed(model, "cls", world.dtype, chunk) != first).any())
+        model.sees_ahead = not embed(model, "cls", world.dtype, chunk).equal(first)
     width = first.shape[1]
-    require(max(cfg.matryoshka_dims, default=0) <= width, f"--matryoshka_dims must be at most the model's {width}")
-    cfg.matryoshka_dims = sorted(set(cfg.matryoshka_dims) - {width})  # the whole vector is always trained
+    require(all(0 < dim <= width for dim in cfg.matryoshka_dims), f"--matryoshka_dims must be from 1 to {width}")
     if cfg.pooling == "cls" and not model.sees_ahead:
         say("notice: a decoder's first token sees none of the text after it; --pooling last suits it")
     # A chunk adds to its own tokens' rows alone. Filling a multilingual table for each would take 40% of a CPU's step.
     model.get_input_embeddings().sparse = world.device.type == "cpu"
+    if cfg.compile:
+        kernels.compile_blocks(model, dynamic=True)
     return model
 
 
 # ---------------------------------------------------------------- Evaluation and export
 
 
-def evaluation_batch(data: common.Cache) -> Batch:
-    """Each distinct query with all of its positives, and every distinct passage, the negatives too."""
-    queries: dict[bytes, np.ndarray] = {}
-    passages: dict[bytes, np.ndarray] = {}
-    answers: dict[bytes, set[bytes]] = defaultdict(set)
-    for row in (Row(data[index]) for index in range(len(data))):
-        query, ids = row.text(0)
-        queries[query] = ids
-        passages.update(map(row.text, [*row.positives, *row.negatives]))
-        answers[query].update(row.text(number)[0] for number in row.positives)
-    place = {passage: index for index, passage in enumerate(passages)}
-    positives = [sorted(place[passage] for passage in answers[query]) for query in queries]
-    return Batch(list(queries.values()), list(passages.values()), positives)
+def ranking_metrics(found: list[int], relevant: list[int], recall_at: Sequence[int]) -> dict[str, float]:
+    """As trec_eval has them, from the grades of the documents `found`, best first, and of all `relevant` ones."""
+
+    def dcg(grades: list[int]) -> float:
+        return sum(grade / math.log2(1 + rank) for rank, grade in enumerate(grades[:10], 1))
+
+    metrics = {f"recall@{k}": sum(map(bool, found[:k])) / max(1, len(relevant)) for k in recall_at}
+    metrics["mrr@10"] = next((1 / rank for rank, grade in enumerate(found[:10], 1) if grade), 0.0)
+    return metrics | {"ndcg@10": dcg(found) / (dcg(sorted(relevant, reverse=True)) or 1)}
 
 
-def query_scores(scores: np.ndarray, positives: list[int]) -> list[float]:
-    """Loss, recall@1, recall@10, MRR@10 and nDCG@10 of one query's scores (P,). A positive loses every tie."""
-    right, wrong = -np.sort(-scores[positives]), np.delete(scores, positives)
-    ranks = np.array([place + np.sum(~(wrong < score)) for place, score in enumerate(right[:10], 1)])
-    gain, ideal = 1 / np.log2(1 + ranks[ranks <= 10]), 1 / np.log2(2 + np.arange(len(ranks)))
-    loss = np.mean(np.logaddexp(right, torch.from_numpy(wrong).logsumexp(0).item()) - right)
-    recall_1, recall_10 = np.sum(ranks <= 1) / len(right), len(gain) / len(right)
-    return [loss, recall_1, recall_10, (ranks[0] <= 10) / ranks[0], gain.sum() / ideal.sum()]
+def query_metrics(scores: np.ndarray, positives: list[int]) -> dict[str, float]:
+    """From one query's scores (P,). Each positive is the target in turn, and loses every tie."""
+    right, wrong = torch.tensor(scores[positives]), torch.tensor(np.delete(scores, positives))
+    losses = [contrastive_loss(torch.cat([score, wrong])[None], torch.tensor([0])) for score in right.split(1)]
+    rivals = wrong.topk(min(10, len(wrong))).values
+    found = torch.cat([rivals, right]).argsort(descending=True, stable=True) >= len(rivals)
+    return {"valid_loss": torch.cat(losses).mean().item()} | ranking_metrics(found.tolist(), [1] * len(right), (1, 10))
+
+
+def mean_metrics(table: Tensor, batch: Batch, cfg: Config, world: World) -> dict[str, float]:
+    Q, units, sums = len(batch.queries), F.normalize(table), Counter[str]()
+    for tile in common.batched(range(world.rank, Q, world.size), TILE_QUERIES):
+        for query, scores in zip(tile, (units[tile] @ units[Q:-1].T / cfg.temperature).cpu().numpy(), strict=True):
+            sums.update(query_metrics(scores, sorted(batch.positives[query])))
+    names = ("valid_loss", "recall@1", "recall@10", "mrr@10", "ndcg@10")
+    means = to_device(np.array([sums[name] / Q for name in names]), world.device)
+    dist.all_reduce(means)
+    return dict(zip(names, means.tolist(), strict=True))
 
 
 @torch.no_grad()
-def evaluate(model: Any, data: common.Cache, cfg: Config, world: World) -> dict[str, float]:
+def evaluate(model: Any, data: cache.Cache, cfg: Config, world: World) -> dict[str, float]:
     batch = evaluation_batch(data)
-    chunks = make_chunks(batch, cfg, world, model.config.pad_token_id or 0)
+    chunks = make_chunks(batch, cfg, world, model.config)
     model.eval()
     embeddings = torch.cat([embed(model, cfg.pooling, world.dtype, chunk) for chunk in chunks])
     model.train()
-    Q, N = len(batch.queries), len(batch.queries) + len(batch.passages)
-    table = share(embeddings, torch.cat([chunk.places for chunk in chunks]), N)
-    scores = _mean_scores(table[:Q], table[Q:N], batch.positives, cfg, world)
+    table = gather(embeddings, torch.cat([chunk.indices for chunk in chunks]), batch)
+    scores = mean_metrics(table, batch, cfg, world)
     for width in cfg.matryoshka_dims:
-        units = F.normalize(table[:, :width], dim=1)
-        scores[f"ndcg@10_dim{width}"] = _mean_scores(units[:Q], units[Q:N], batch.positives, cfg, world)["ndcg@10"]
+        scores[f"ndcg@10_dim{width}"] = mean_metrics(table[:, :width], batch, cfg, world)["ndcg@10"]
     return scores
 
 
-def _mean_scores(
-    queries: Tensor, passages: Tensor, positives: list[Any], cfg: Config, world: World
-) -> dict[str, float]:
-    sums = np.zeros(5)
-    for tile in common.batched(range(world.rank, len(queries), world.size), 256):
-        scores = (queries[tile] @ passages.T / cfg.temperature).cpu().numpy()
-        for query, row in zip(tile, scores, strict=True):
-            sums += query_scores(row, positives[query])
-    totals = common.to_device(sums / len(queries), world.device)
-    dist.all_reduce(totals)
-    return dict(zip(("valid_loss", "recall@1", "recall@10", "mrr@10", "ndcg@10"), totals.tolist(), strict=True))
-
-
 @torch.no_grad()
-def embed_texts(
-    model: Any, tokenizer: Any, texts: list[str], kind: str, cfg: Config, world: World, normalize: bool = True
-) -> Tensor:
-    """Vectors (len(texts), D) of the `kind` "query" or "document", computed on this rank alone."""
-    prefix, length = (cfg.query_prefix, cfg.q_len) if kind == "query" else (cfg.document_prefix, cfg.d_len)
-    ids = [np.array(ids) for ids, _ in _token_ids(tokenizer, texts, prefix, length)]
-    as_queries = replace(cfg, q_len=length, chunk_sizes=[cfg.chunk_sizes[0 if kind == "query" else -1]])
-    chunks = make_chunks(Batch(ids, [], []), as_queries, world._replace(rank=0, size=1), model.config.pad_token_id or 0)
-    vectors = torch.cat([embed(model, cfg.pooling, world.dtype, chunk, normalize) for chunk in chunks])
-    return vectors[torch.cat([chunk.places for chunk in chunks]).argsort()]
+def merge_lora(model: Any, source: Source, folder: Path) -> Any:
+    """Save the adapters in `folder`, as peft does, and add them to a fresh fp32 copy of the source."""
+    model.peft_config["default"].save_pretrained(folder)
+    adapters = {n.replace(".default", ""): p for n, p in model.named_parameters("base_model.model") if "lora_" in n}
+    save_file(adapters, folder / "adapter_model.safetensors")
+    merged = source.load_model(source.auto_class)
+    for name, layer in model.named_modules():
+        if hasattr(layer, "lora_A"):
+            weight, frozen = merged.get_submodule(name).weight, layer.base_layer.weight.cpu()
+            problem = f"{source.name} has changed during the run, and the adapters belong to what it was"
+            require(weight.to(frozen.dtype).equal(frozen), f"{problem}; restore it, then --resume")
+            weight += layer.get_delta_weight("default").cpu()
+    return merged
 
 
-def _export_lengths(encoder: Json, stated: float, cfg: Config) -> None:
-    """The export truncates no earlier than the source or the run did."""
-    if cfg.is_format_1:
-        encoder["max_seq_length"] = cfg.d_len
-    elif stated < 2**24:  # else the source never truncates
-        encoder["max_seq_length"] = max(stated, cfg.q_len, cfg.d_len)
+def sentence_files(source: Source, cfg: Config, is_trained: bool) -> Json:
+    """The source's files for sentence-transformers, with the lengths, prompts and pooling of this run."""
+    files = copy.deepcopy(source.files) | {"modules.json": source.modules}
+    encoder, about = files[ENCODER_FILE], files[MODEL_FILE]
+    if source.length < 2**24:  # else the source never truncates
+        encoder["max_seq_length"] = max(source.length, cfg.q_len, cfg.d_len)
     for name, length in (("query_length", cfg.q_len), ("document_length", cfg.d_len)):
         if encoder.get(name):
             encoder[name] = max(encoder[name], length)
 
-
-def _export_prompts(about: Json, cfg: Config) -> None:
-    """The export states both prompts as they were trained, under each name that the source has for them."""
     prompts = about.get("prompts") or {}
     for_documents = dict.fromkeys(["document", *prompts.keys() & {"passage", "corpus"}], cfg.document_prefix)
     about["prompts"] = prompts | {"query": cfg.query_prefix} | for_documents
+    if is_trained and "Normalize" not in source.layout:
+        about["similarity_fn_name"] = "cosine"  # training has given the vectors' lengths no meaning
+    pooling = {f"pooling_mode_{theirs}": ours == cfg.pooling for ours, theirs in POOLINGS.items()}
     if not (cfg.query_prefix or cfg.document_prefix):
         about.pop("default_prompt_name", None)  # it would stand in for them
-
-
-def _export_pooling(pooling: Json, width: int, cfg: Config) -> Json:
-    """The source's own settings, where those describe this run."""
-    skips_prompt = not pooling.get("include_prompt", True) and (cfg.query_prefix or cfg.document_prefix)
-    stated_width = pooling.get("word_embedding_dimension", pooling.get("embedding_dimension"))
-    if cfg.pooling == source_of(cfg).pooling and stated_width == width and not skips_prompt:
-        return pooling
-    switches = {f"pooling_mode_{mode}": name == cfg.pooling for name, mode in _POOLINGS.items()}
-    return {"word_embedding_dimension": width, **switches}
-
-
-def _export_files(model: Any, tokenizer: Any, cfg: Config, folder: Path) -> None:
-    """Write the source's files for sentence-transformers, changed only where this run differs from them."""
-    source = source_of(cfg)
-    files: Json = copy.deepcopy(source.files) | {"modules.json": source.modules}
-    _export_lengths(files[_ENCODER_FILE], _stated_length(cfg, model.config, tokenizer), cfg)
-    _export_prompts(files[_MODEL_FILE], cfg)
-    files[source.pooling_file] = _export_pooling(files[source.pooling_file], model.config.hidden_size, cfg)
-    if (cfg.max_steps or cfg.is_resuming) and not source.paths("Normalize"):
-        files[_MODEL_FILE]["similarity_fn_name"] = "cosine"  # training has given the vectors' lengths no meaning
-    for module in source.modules:
-        (folder / module["path"]).mkdir(exist_ok=True)
-    for path, layer in zip(source.paths("Dense"), getattr(model, "dense_layers", ()), strict=True):
-        files[f"{path}/config.json"]["in_features"] = layer.linear.in_features
-        safetensors.torch.save_file(layer.state_dict(), folder / path / "model.safetensors")
-    for path in filter(files.get, files):
-        (folder / path).write_text(json.dumps(files[path], indent=2))
+        if files[source.pooling_file].get("include_prompt") is False:
+            pooling["include_prompt"] = False
+    return files | {source.pooling_file: {"word_embedding_dimension": source.config.hidden_size, **pooling}}
 
 
 @common.on_rank_zero
-def export(model: Any, tokenizer: Any, cfg: Config, name: str) -> None:
-    """A Hugging Face folder, with the small files that tell sentence-transformers how to pool and normalise."""
-    encoder = _merged(model, cfg) if cfg.lora_rank else model
-    weights = {key: weight for key, weight in encoder.state_dict().items() if not key.startswith("dense_layers.")}
-    with common.whole_folder(Path(cfg.output_dir, name)) as folder:
-        common.save_model(encoder, tokenizer, cfg, folder, weights)
-        changes = {"padding_side": "right", "pad_token": tokenizer.pad_token}
-        if getattr(tokenizer, "add_eos_token", False):  # transformers 4 goes by these two, and 5 leaves them out
-            changes |= {"add_bos_token": tokenizer.add_bos_token, "add_eos_token": True}
-        common.update_json(folder / "tokenizer_config.json", changes)
-        _export_files(model, tokenizer, cfg, folder)
-        if cfg.lora_rank:
-            _save_adapter(model, folder / "adapter")  # at the top, it would be loaded on top of the merged weights
-
-
-# ---------------------------------------------------------------- Flags and start-up
-
-
-def _check_flags(cfg: Config) -> None:
-    require(min(cfg.matryoshka_dims, default=1) > 0, "--matryoshka_dims must be at least 1")
-    require(not (cfg.lora_rank and cfg.from_scratch), "--lora_rank needs trained weights; leave out --from_scratch")
-    require(not cfg.lora_rank or importlib.util.find_spec("peft"), "--lora_rank needs `pip install peft`")
-    sizes = cfg.chunk_sizes
-    valid = len(sizes) <= 2 and (min(sizes) > 0 or set(sizes) == {-1})
-    require(valid, "--chunk_sizes takes one positive number, two (query and document), or -1 for no cache")
-
-
-def _open_run(cfg: Config, world: World, train: Any, valid: common.Cache | None) -> common.Checkpoints:
-    """Settle the global batch and the steps, take the output folder, and say what will happen."""
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
-    is_given = cfg.global_batch_size > 0 and "global_batch_size" in cfg.given
-    if not cfg.global_batch_size or ("batch_size" in cfg.given and not is_given):  # else a resume has recalled it
-        cfg.global_batch_size = cfg.batch_size * world.size
-    rows, has_steps = len(train or ()), "max_steps" in cfg.given
-    if cfg.max_epochs is not None and not has_steps:
-        cfg.max_steps = math.ceil(cfg.max_epochs * rows / cfg.global_batch_size)
-    fixed = ("pooling", "q_len", "d_len", "query_prefix", "document_prefix", "lora_rank")
-    checkpoints = common.Checkpoints(cfg, world, fixed, valid and valid.digest, train_data=train and train.digest)
-    common.announce(cfg, world, cfg.max_steps, rows, "rows", {"batch_size": is_given, "max_epochs": has_steps})
-    say("training and validation score by the cosine of whole vectors, whatever similarity the model names")
-    return checkpoints
+def export(model: Any, source: Source, cfg: Config, exports: Exports, name: str, step: int) -> None:
+    """A Hugging Face folder that sentence-transformers loads too."""
+    with exports.writing(name, step) as folder:
+        # In the top folder, the adapters would be loaded on top of the merged weights.
+        encoder = merge_lora(model, source, folder / "adapter") if cfg.lora_rank else model
+        source.export(encoder, folder, {k: w for k, w in encoder.state_dict().items() if "dense_layers." not in k})
+        tokenizer = source.tokenizer
+        settings = {
+            "padding_side": "right",
+            "pad_token": tokenizer.pad_token,
+        }  # left padding would move the first token
+        if not source.tokenizer_files:
+            tokenizer.save_pretrained(folder)
+            settings |= {"add_bos_token": tokenizer.add_bos_token, "add_eos_token": True}  # for transformers 4
+        disk.update_json(folder / "tokenizer_config.json", settings)
+        for path, content in sentence_files(source, cfg, is_trained=step > 0).items():
+            (folder / path).parent.mkdir(exist_ok=True)
+            if content:
+                (folder / path).write_text(json.dumps(content, indent=2))
+        for path, layer in zip(source.dense_paths, model.dense_layers, strict=True):
+            save_file(layer.state_dict(), folder / path / "model.safetensors")
 
 
 if __name__ == "__main__":
