@@ -10,37 +10,42 @@ Raffel et al., 2020, section 3.3.4: https://arxiv.org/abs/1910.10683
         # on the built-in sample, valid_loss falls from about 3.3 to 2.8
     python t5_span.py --gpus 4 --strategy fsdp --model_name google/mt5-large --train_data corpus.txt
 
-Shapes: B examples, S source tokens, T target tokens, D model width.
+Shapes: B examples, S source tokens, T target tokens, N target tokens of several, D model width, V vocabulary.
 """
 
 import json
 import math
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForSeq2SeqLM, ByT5Tokenizer
 
 import common
-from common import Amount, Count, Json, Share, Size, World, flag, require, say
+from common import Amount, Count, Fraction, Json, Size, World, flag, require, say
+from trainer_io import cache, disk, kernels, models, readers, sample, stored_flags
+from trainer_io.checkpoints import Checkpoints, distinct_weights, gathered
+from trainer_io.exports import Exports, Metric
+from trainer_io.fields import Columns, Row
+from trainer_io.folders import data_files
+from trainer_io.log import Log
 
 
 @dataclass
@@ -50,13 +55,14 @@ class Config(common.Flags):
     output_dir: str = flag("out/t5_span", "where the run's files go", "--save_dir")
     data_dir: str = flag("", "folder in which --train_data and --valid_data are looked up")
     num_workers: Count | None = flag(None, "most threads that tokenise; by default one a core")
+    paragraphs: bool = flag(False, "in a text file a paragraph is a document, not a line; for wrapped text")
     question_marker: str = flag("问题：", "a line that starts with this and holds --answer_marker is supervised")
     answer_marker: str = flag("答案：", "stands between a supervised line's source and its target")
-    max_unk_share: Amount = flag(0.05, "refuse a corpus in which more than this share of the tokens is <unk>")
+    max_unk_share: Amount = flag(0.05, "refuse a corpus in which more than this fraction of the tokens is <unk>")
 
     training_objective: Literal["span_corruption", "prefix_lm"] = flag("span_corruption", "what plain text teaches")
-    corruption_rate: Annotated[float, 1e-9, 1] = flag(0.15, "share of a window's tokens that is hidden")
-    mean_span_length: Annotated[float, 1, math.inf] = flag(3.0, "mean length of a hidden span")
+    corruption_rate: Annotated[float, 1e-9, 1] = flag(0.15, "fraction of a window's tokens that is masked")
+    mean_span_length: Annotated[float, 1, math.inf] = flag(3.0, "mean length of a masked span")
     max_extra_id: Size = flag(100, "most sentinels in a window")
     source_max_token_len: Annotated[int, 3, 100_001] = flag(512, "most tokens of a source")
     target_max_token_len: Annotated[int, 3, 100_001] = flag(512, "most tokens of a target")
@@ -64,59 +70,51 @@ class Config(common.Flags):
     gpus: Annotated[int, 0, 257] | None = flag(None, "start this many ranks on this node")
     strategy: Literal["ddp", "fsdp", "deepspeed_stage_3"] = flag("ddp", "fsdp and deepspeed_stage_3 are the same")
     global_batch_size: Size = flag(128, "examples in a step, over all ranks")
-    micro_batch_size: Size = flag(2, "examples in one pass of one rank")
-    valid_batch_size: Size = flag(4, "examples in one pass of validation")
-    optimizer: Literal["adafactor", "adamw", "adamw_rms"] | None = flag(None, "by default adafactor; adamw with fsdp")
-    lr: float = flag(None, "rate after warm-up; by default 1e-3 for adafactor, 1e-4 for adamw, 2e-2 for adamw_rms")
-    weight_decay: float = flag(None, "decay of matrices; by default 0.01 for adamw, and else 0", "--l2")
-    beta1: Share = flag(0.9, "AdamW's first beta")
-    beta2: Share = flag(0.95, "AdamW's second beta")
+    micro_batch_size: Size = flag(2, "examples in one forward pass of one rank, for gradient accumulation")
+    valid_batch_size: Size = flag(4, "examples in one forward pass of validation")
+    optimizer: Literal["adafactor", "adamw", "adamw_rms"] = flag(None, "by default adafactor; adamw with fsdp")
+    lr: float = flag(None, "peak learning rate; by default 1e-3 for adafactor, 1e-4 for adamw, 2e-2 for adamw_rms")
+    min_lr: Amount | None = flag(None, "let the learning rate fall on a cosine to this; by default it stays constant")
+    weight_decay: float = flag(None, "weight decay of matrices; by default 0.01 for adamw, and else 0", "--l2")
+    beta1: Fraction = flag(0.9, "AdamW's first beta")
+    beta2: Fraction = flag(0.95, "AdamW's second beta")
     max_grad_norm: float = flag(1.0, "clip the gradient to this norm; 0 does not clip", "--gradient_clip_val")
 
     max_epochs: Amount = flag(1.0, "length of the run, where --max_steps is not given")
     monitor: Literal["avg_train_loss", "valid_loss", "valid_accuracy", "exact_match"] = flag(None, "what picks best/")
-    mode: Literal["min", "max"] | None = flag(None, "which way --monitor improves; by default as its name suggests")
+    mode: Literal["min", "max"] = flag(None, "which way --monitor improves; by default min for a loss, and else max")
     patience: Count = flag(0, "stop when --monitor has not improved for this many epochs; 0 never does")
     save_top_k: Annotated[int, -1, 2**25] = flag(0, "keep the weights of this many best epochs; -1 keeps every epoch's")
-    check_val_every_n_epoch: Size | None = flag(None, "epochs between evaluations; 1 if epochs are judged by them")
+    check_val_every_n_epoch: Size | None = flag(None, "epochs between evaluations; 1 if epochs are ranked by them")
     show_training_ex: Count = flag(0, "print a source, its target and the prediction every this many steps")
-    log_steps: int = flag(10, "steps between training rows", "--log_every_n_steps")
-    paragraphs: bool = flag(False, "in a text file a paragraph is a document, not a line; for wrapped text")
-    min_lr: Amount | None = flag(None, "let the rate fall on a cosine to this; by default it stays constant")
+    log_steps: int = flag(10, "steps between rows of training metrics", "--log_every_n_steps")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _settle_flags(self)
-
-    @property
-    def reads_sentinels(self) -> bool:
-        """In supervised rows. Runs of the first two formats took them as text."""
-        return self.begun_in not in (1, 2)
+    NOT_RESTORED = (*common.Flags.NOT_RESTORED, "gpus", "num_workers")
 
 
 # ---------------------------------------------------------------- The method
 
 
 def span_counts(length: int, rate: float, mean_span: float) -> tuple[int, int]:
-    """How many of a window's tokens are hidden, and in how many spans."""
-    hidden = min(max(round(length * rate), 1), length - 1)  # hide at least one token, and keep at least one
-    spans = min(max(round(hidden / mean_span), 1), length - hidden)  # a kept token stands before every span
-    return hidden, spans
+    """How many of a window's tokens are masked, and in how many spans."""
+    masked = min(max(round(length * rate), 1), length - 1)  # mask at least one token, and keep at least one
+    spans = min(max(round(masked / mean_span), 1), length - masked)  # a kept token stands before every span
+    return masked, spans
 
 
 def corrupt_spans(
     tokens: Any, rate: float, mean_span: float, sentinels: Sequence[int], eos: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Hide random spans of two or more `tokens`. With sentinels X and Y:
+    """Mask random spans of two or more `tokens`. With sentinels X and Y:
 
     tokens  Thank you for inviting me to your party last week
     source  Thank you X me to your party Y </s>
     target  X for inviting Y last week </s>
 
-    The first token is never hidden and the last always is, so pack short rows into full windows first.
+    The first token is never masked and the last always is, so pack short rows into full windows first.
     """
     tokens = np.asarray(tokens)
-    hidden, spans = span_counts(len(tokens), rate, mean_span)
+    masked, spans = span_counts(len(tokens), rate, mean_span)
     if spans > len(sentinels):
         raise ValueError(f"{len(tokens)} tokens need {spans} sentinels, and there are {len(sentinels)}")
 
@@ -124,12 +122,12 @@ def corrupt_spans(
         cuts = np.sort(rng.choice(total - 1, spans - 1, replace=False)) + 1
         return np.diff(cuts, prepend=0, append=total)
 
-    kept_lengths = random_lengths(len(tokens) - hidden)
-    hidden_lengths = random_lengths(hidden)
+    kept_lengths = random_lengths(len(tokens) - masked)
+    masked_lengths = random_lengths(masked)
     source, target, start = [], [], 0
-    for span in range(spans):  # kept and hidden runs take turns; as in T5, the first is kept and the last hidden
+    for span in range(spans):  # kept and masked runs take turns; as in T5, the first is kept and the last masked
         gap = start + kept_lengths[span]
-        end = gap + hidden_lengths[span]
+        end = gap + masked_lengths[span]
         source += [*tokens[start:gap].tolist(), sentinels[span]]
         target += [sentinels[span], *tokens[gap:end].tolist()]
         start = end
@@ -140,9 +138,9 @@ def window_length(source_length: int, target_length: int, rate: float, mean_span
     """The longest window whose source and target fit: 568 tokens for a source of 512, at rate 0.15 and span 3."""
 
     def fits(length: int) -> bool:
-        hidden, spans = span_counts(length, rate, mean_span)
+        masked, spans = span_counts(length, rate, mean_span)
         added = spans + 1  # each side gets a sentinel for every span, and the end-of-sequence token
-        return length - hidden + added <= source_length and hidden + added <= target_length
+        return length - masked + added <= source_length and masked + added <= target_length
 
     length = 2
     while fits(length + 1):
@@ -162,50 +160,59 @@ def split_prefix(
 
 # ---------------------------------------------------------------- The loss of a batch
 
+Pair = tuple[np.ndarray, np.ndarray]  # the ids of a source and of its target
+
+
+def make_pair(corpus: "Corpus", index: int, seed: Sequence[int] = ()) -> Pair:
+    """A supervised row as it is, or a window of text with its spans masked."""
+    cfg, example = corpus.cfg, corpus[index]
+    source_length, tokens = example[0], example[1:]
+    if source_length:
+        return tokens[:source_length], tokens[source_length:]
+    rng = np.random.default_rng([*seed, index, 1])
+    if cfg.training_objective == "prefix_lm":
+        return split_prefix(tokens, cfg.source_max_token_len, cfg.target_max_token_len, corpus.eos, rng)
+    return corrupt_spans(tokens, cfg.corruption_rate, cfg.mean_span_length, corpus.sentinels, corpus.eos, rng)
+
+
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """From fp32 logits (N, V) to the loss of each target (N,). To change the loss, edit this: every path calls it."""
+    return F.cross_entropy(logits, targets, reduction="none")
+
 
 class Batch(NamedTuple):
     source: Tensor  # (B, S)
     source_mask: Tensor | None  # (B, S); None where nothing is padded
     target: Tensor  # (B, T)
-    weights: Tensor  # (B, T): 1, or 0 on padding and on filler rows, which give a rank as many passes as the others
+    weights: Tensor  # (B, T): 1, or 0 on padding and on a dummy row, which gives a rank as many micro-batches as others
+    global_count: int  # target tokens in all micro-batches of all ranks
 
 
-def training_batches(train: "Corpus", step: int, cfg: Config, world: World) -> tuple[list[Batch], int]:
-    """This rank's micro-batches, and the number of targets in the global batch."""
-    drawn = common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))
-    # `pair` gives a supervised row as it is, and a window of text through `corrupt_spans` or `split_prefix`. The epoch
-    # is in its seed, so each epoch hides other spans.
-    pairs = [train.pair(index, (cfg.seed, epoch)) for epoch, index in drawn]
-    count = sum(len(target) for _, target in pairs)
-    return train.batches(pairs, cfg.micro_batch_size, world), count
-
-
-class Seq2Seq(nn.Module):
+class Seq2SeqLoss(nn.Module):
     """T5 and its loss as one module, since a sharded output layer is whole only inside `forward`."""
 
-    def __init__(self, t5: Any, dtype: torch.dtype) -> None:
+    def __init__(self, t5: Any, world: World) -> None:
         super().__init__()
-        self.t5, self.dtype = t5, dtype
+        self.t5, self.world = t5, world
+        # It calls `token_losses` on a few rows of logits at a time, which saves memory.
+        self.tiled = common.TiledLoss(token_losses, world.dtype, compile=False)
 
     def forward(self, batch: Batch) -> Any:
-        """In training, the summed cross-entropy. In evaluation, that of each target, and its likeliest token."""
+        """In training, the summed loss. In evaluation, the loss of each target (N,) and its likeliest token (N,)."""
         t5, config = self.t5, self.t5.config
         # The decoder predicts each target token from those before it, so its input is the target, shifted right.
-        shifted = nn.functional.pad(batch.target[:, :-1], (1, 0), value=config.decoder_start_token_id)
-        with torch.autocast(batch.source.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            encoded = t5.encoder(input_ids=batch.source, attention_mask=batch.source_mask).last_hidden_state
+        shifted = F.pad(batch.target[:, :-1], (1, 0), value=config.decoder_start_token_id)
+        with self.world.autocast():
+            encoded = t5.encoder(batch.source, batch.source_mask).last_hidden_state  # (B, S, D)
             hidden = t5.decoder(
-                input_ids=shifted,
-                encoder_hidden_states=encoded,
-                encoder_attention_mask=batch.source_mask,
-                use_cache=False,
+                shifted, encoder_hidden_states=encoded, encoder_attention_mask=batch.source_mask, use_cache=False
             ).last_hidden_state  # (B, T, D)
         if shares_head(config):
             hidden = hidden * config.d_model**-0.5
         hidden, targets = hidden.flatten(0, 1), batch.target.flatten()
         if self.training:
-            return common.HeadLoss.apply(hidden, t5.lm_head.weight, targets, batch.weights.flatten(), self.dtype)
-        return common.head_scores(hidden, t5.lm_head.weight, targets, self.dtype)
+            return self.tiled(hidden, t5.lm_head.weight, targets, batch.weights.flatten())
+        return self.tiled.scores(hidden, t5.lm_head.weight, targets)
 
 
 def shares_head(config: Any) -> bool:
@@ -214,64 +221,82 @@ def shares_head(config: Any) -> bool:
     return getattr(config, "scale_decoder_outputs", False)
 
 
-def batch_backward(wrapped: Any, batches: list[Batch], count: int, world: World) -> Tensor:
-    """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of that loss."""
+def batch_backward(wrapped: Any, batches: list[Batch], world: World) -> Tensor:
+    """Put the gradient of the global batch's mean loss in `.grad`. Returns this rank's part of that loss."""
     wrapped.zero_grad(set_to_none=False)
-    part = torch.zeros((), device=world.device)
+    is_sharded, count = isinstance(wrapped, FSDPModule), batches[0].global_count
+    scale = (world.size if is_sharded else 1) / count  # FSDP averages over ranks, and we need the sum
+    total = torch.zeros((), device=world.device)
     for batch in batches:
-        if isinstance(wrapped, FSDPModule):
-            # FSDP reduces in every pass. Putting that off would leave the whole gradient on every rank.
-            loss = wrapped(batch) / count  # type: ignore[operator]
-            (loss * world.size).backward()  # it averages over ranks, and we need the sum
-        else:
-            with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last pass
-                loss = wrapped(batch) / count
-                loss.backward()
-        part += loss.detach()
-    return part
+        # DDP sums over ranks in the last micro-batch. FSDP does in each, or every rank would hold the whole gradient.
+        with nullcontext() if is_sharded or batch is batches[-1] else wrapped.no_sync():
+            loss = wrapped(batch)
+            (loss * scale).backward()
+        total += loss.detach()
+    return total / count
 
 
 # ---------------------------------------------------------------- Training
 
 
 def main() -> None:
+    cfg = stored_flags.restore(common.parse_flags(Config, __doc__))
+    check_flags(cfg)
+    stored_flags.remember(cfg)
+    if (cfg.gpus or 1) > 1 and "RANK" not in os.environ:
+        launch(cfg.gpus or 1)  # starts this script once for each rank, and waits for those
     # The data comes first, so that no rank times out while another prepares it.
-    cfg = common.parse_flags(Config, __doc__)
-    config = _load_config(cfg)
-    tokenizer = common.load_tokenizer(cfg, config)
-    train, valid = _load_splits(cfg, tokenizer)
-    if _launches(cfg):
-        launch(cfg.gpus or 1)  # --gpus: start this script once for each rank, and wait for those
+    source = open_source(cfg)
+    train, valid = load_splits(cfg, source)
+    steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
 
-    # The run.
-    world, stop = common.join_ranks(cfg), common.StopFlag()
-    checkpoints, steps = _open_run(cfg, world, train, valid)
-    epochs = Epochs(cfg, len(train) if train else 1, checkpoints)  # keeps the best weights, and stops early
-    model = build_model(cfg, config, world)
-    epochs.say_disk_needed(model, steps)
-    wrapped = _wrap(model, train, cfg, world)  # Seq2Seq, inside DDP or FSDP
+    world, stop = common.join_ranks(cfg.precision), common.StopFlag()
+    fixed = ("optimizer", "training_objective", "source_max_token_len", "corruption_rate", "mean_span_length")
+    checkpoints = Checkpoints(cfg, fixed, train_data=train and train.digest)
+    metric = pick_metric(cfg, valid)
+    exports = Exports(cfg.output_dir, metric, checkpoints.progress)
+    ranking = Ranking(cfg, metric, checkpoints.progress)  # of the epochs, for --patience and --save_top_k
+    epoch_losses = checkpoints.progress.setdefault("epoch_losses", [])  # of the epoch under way
+
+    model = build_model(cfg, source, world)
+    wrapped = wrap(model, cfg, world)  # Seq2SeqLoss, inside DDP or FSDP
     parameters = list(model.parameters())
-    optimizer = _build_optimizer(parameters, cfg)
+    optimizer = build_optimizer(parameters, cfg)
     scaler = torch.amp.GradScaler(enabled=False)  # never on: T5 overflows in fp16, so that is refused
     checkpoints.attach(model, [optimizer], scaler)  # on a resume, this loads them
 
-    # The loop.
-    start = checkpoints.step
-    log = common.Log(cfg, world, start, steps)
+    def load(step: int) -> list[Batch]:
+        """This rank's micro-batches. The epoch is in the seed, so each epoch masks other spans."""
+        drawn = common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))
+        pairs = [make_pair(train, index, (cfg.seed, epoch)) for epoch, index in drawn]
+        return collate(pairs, cfg.micro_batch_size, train.pad, world)
+
+    def report(step: int, scores: Json) -> Json:
+        """Log the scores, and export the model if it is the best so far."""
+        log.evaluation(step, scores)
+        if (valid or cfg.monitor) and metric.name in scores and exports.is_best(scores[metric.name]):
+            export(model, source, exports, "best", step)
+        return scores
+
+    def epochs_after(step: int) -> int:
+        return step * cfg.global_batch_size // len(train)
+
+    step = checkpoints.step
+    log = Log(cfg, world, step, steps, len(train or ()))
+    if steps and cfg.save_top_k == -1:
+        gigabytes = min(steps, epochs_after(steps)) * 4 * model.num_parameters() / 1e9
+        say(f"--save_top_k -1 keeps every epoch's weights, which take up to {gigabytes:,.3g} GB of disk")
     min_lr = cfg.lr if cfg.min_lr is None else cfg.min_lr
-    drawn = (training_batches(train, step, cfg, world) for step in range(start + 1, steps + 1))
-    upcoming: Any = next(drawn, None)  # batches are built one step ahead
-    if valid and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(wrapped, valid, cfg, world))
-    for step in range(start + 1, steps + 1):
-        if epochs.out_of_patience():
-            say(f"stopping early: {cfg.monitor} has not improved since epoch {epochs.ranked()[0]}")
-            break
+    if valid and (step == 0 or steps == 0):
+        log.evaluation(step, evaluate(wrapped, valid, world))
+    last_step = step if ranking.is_out_of_patience() else steps
+    batches = load(step + 1) if step < last_step else []
+    while step < last_step:
+        step += 1
         common.seed_step(cfg.seed, step, world.rank)
-        batches, count = upcoming
-        loss = batch_backward(wrapped, batches, count, world)
+        loss = batch_backward(wrapped, batches, world)
         dist.all_reduce(loss)
-        upcoming = next(drawn, None)  # the device is still busy, and the host first waits for it at .item()
+        shown, batches = batches[0], load(step + 1)  # the device is still busy, and the host first waits at .item()
 
         norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)
         grad_norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()  # FSDP gives a DTensor
@@ -280,370 +305,371 @@ def main() -> None:
         for group in optimizer.param_groups:
             group["lr"] = lr
         if cfg.optimizer == "adamw_rms":
-            _scale_rates_by_rms(optimizer)
+            scale_lr_by_rms(optimizer)
         optimizer.step()
 
-        log.train(step, loss=loss.item(), grad_norm=grad_norm, lr=lr)
+        epoch_losses.append(loss.item())
+        log.train(step, loss=epoch_losses[-1], grad_norm=grad_norm, lr=lr)
         if cfg.show_training_ex and step % cfg.show_training_ex == 0:
-            show_example(wrapped, batches[0], tokenizer)
-        epoch_scores = epochs.after_step(step, loss.item())  # empty unless an epoch ends with this step
-        if epoch_scores:
-            log.evaluation(step, epoch_scores)
-        valid_scores = {}
-        if valid and (common.due(step, cfg.eval_steps, steps) or epochs.needs_evaluation(epoch_scores)):
-            valid_scores = evaluate(wrapped, valid, cfg, world)
-            log.evaluation(step, valid_scores)
-        epochs.keep_weights(epoch_scores | valid_scores, model, tokenizer)  # if they are among the best by --monitor
-        if step < steps and stop.on_any_rank(world):
+            show_example(wrapped, shown, source.tokenizer)
+        epoch, scores = epochs_after(step), Json()
+        if epoch > epochs_after(step - 1):  # an epoch has ended
+            scores = report(step, {"epoch": epoch, "avg_train_loss": float(np.mean(epoch_losses))})
+            epoch_losses.clear()
+            if valid and (common.due(step, cfg.eval_steps, steps) or ranking.needs_validation(epoch)):
+                scores |= report(step, evaluate(wrapped, valid, world))
+            ranking.add(epoch, scores)
+            if ranking.keeps(epoch):
+                export(model, source, exports, f"epochs/epoch_{epoch:04d}", step)
+                ranking.remove_outranked()
+            if ranking.is_out_of_patience():
+                last_step = step
+        if valid and "valid_loss" not in scores and common.due(step, cfg.eval_steps, last_step):
+            report(step, evaluate(wrapped, valid, world))
+        if step < last_step and stop.on_any_rank(world):
             checkpoints.save(step, stopping=True)
-            return log.close(finished=False)
-        if common.due(step, cfg.save_steps, steps) or epochs.out_of_patience():
+            return log.close()
+        if common.due(step, cfg.save_steps, last_step):
             checkpoints.save(step)
-    export(model, tokenizer, cfg, "final")
-    log.close(finished=True)
+    if step < steps:
+        say(f"stopping early: {metric.name} has not improved since epoch {ranking.best_first()[0]}")
+    export(model, source, exports, "final", step)
+    log.finish(exports)
+    stop.restore_handlers()
 
 
 # ======================================================================================================================
 # You may stop reading here. The rest is support: file formats, the model's set-up, evaluation, export and launching.
 # ======================================================================================================================
 
-# ---------------------------------------------------------------- Data
+# ---------------------------------------------------------------- Tokens
 
-_Encoder = Callable[[list[str]], list[list[int]]]  # from texts to their ids
-_SENTINEL = re.compile(r"(<extra_id_\d+>)")
+Encoder = Callable[[list[str]], list[list[int]]]  # from texts to their ids
+SENTINEL = r"<extra_id_\d+>"
 
 
-def plain_encoder(tokenizer: Any) -> _Encoder:
+def plain_encoder(tokenizer: Any) -> Encoder:
     """Encodes a literal </s> or <extra_id_0> as the text that it is.
 
     It is not enough to stop matching special tokens: T5's vocabulary holds them as ordinary pieces too.
     """
     if not tokenizer.is_fast:
         return lambda texts: tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
-    special = re.compile(r"▁?<(pad|/s|unk|extra_id_\d+)>")
+    names = [re.escape(name) for name in (tokenizer.pad_token, tokenizer.eos_token, tokenizer.unk_token) if name]
+    special = re.compile(f"▁?({'|'.join([*names, SENTINEL])})")
     spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-    has_pieces = spec["model"]["type"] == "Unigram"
+    pieces = spec["model"]["vocab"] if spec["model"]["type"] == "Unigram" else []
     for token in spec["added_tokens"]:
         if special.fullmatch(token["content"]):
             token["special"] = True
-            if has_pieces:  # it is renamed with its piece, or the ids of later tokens would shift
+            if pieces:  # it is renamed with its piece, or the ids of later tokens would shift
                 token["content"] = f"\0{token['id']}"
-    if has_pieces:
-        for index, piece in enumerate(spec["model"]["vocab"]):
-            if special.fullmatch(piece[0]):
-                piece[0] = f"\0{index}"
-            elif re.fullmatch("<0x[0-9A-F]{2}>", piece[0]):
-                # SentencePiece spells an unknown character in these bytes, and transformers 5 turns that off.
-                spec["model"]["byte_fallback"] = True
-                piece[1] = -1000.0  # so that a literal <0x41> is not taken for the byte
-    backend = type(tokenizer.backend_tokenizer).from_str(json.dumps(spec))
+    for index, piece in enumerate(pieces):
+        if special.fullmatch(piece[0]):
+            piece[0] = f"\0{index}"
+        elif re.fullmatch("<0x[0-9A-F]{2}>", piece[0]):
+            # SentencePiece spells an unknown character in these bytes, and transformers 5 turns that off.
+            spec["model"]["byte_fallback"] = True
+            piece[1] = -1000.0  # so that a literal <0x41> is not taken for the byte
+    backend = tokenizer.backend_tokenizer.from_str(json.dumps(spec))
     backend.encode_special_tokens = True
     return lambda texts: [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
-def _sentinel_vocabulary(tokenizer: Any) -> dict[str, int]:
-    """ByT5 was pre-trained with its last bytes as sentinels, and never saw its tokenizer's own."""
-    if isinstance(tokenizer, ByT5Tokenizer):
+def sentinel_ids(tokenizer: Any) -> dict[str, int]:
+    """By name. mT5 has them inside its vocabulary, with a leading ▁, and those win."""
+    if isinstance(tokenizer, ByT5Tokenizer):  # it was pre-trained with its last bytes as sentinels
         return {f"<extra_id_{index}>": 258 - index for index in range(256)}
-    return tokenizer.get_vocab()
+    found = [(name, index) for name, index in tokenizer.get_vocab().items() if re.search(SENTINEL, name)]
+    return {name.lstrip("▁"): index for name, index in sorted(found)}
 
 
-def _by_name(vocabulary: dict[str, int]) -> dict[str, int]:
-    """The sentinels. mT5 has them inside its vocabulary, with a leading ▁, and those win."""
-    return {name.lstrip("▁"): vocabulary[name] for name in sorted(filter(_SENTINEL.search, vocabulary))}
-
-
-def supervised_encoder(tokenizer: Any) -> _Encoder:
+def supervised_encoder(tokenizer: Any) -> Encoder:
     """As `plain_encoder`, but <extra_id_0> and its kin are sentinels."""
-    plain, sentinels = plain_encoder(tokenizer), _by_name(_sentinel_vocabulary(tokenizer))
+    plain, sentinels = plain_encoder(tokenizer), sentinel_ids(tokenizer)
 
     def encode(text: str) -> Iterator[int]:
-        parts = _SENTINEL.split(text)
+        parts = re.split(f"({SENTINEL})", text)
         for part, ids in zip(parts, plain(parts), strict=True):
             yield from [sentinels[part]] if part in sentinels else ids
 
     return lambda texts: [list(encode(text)) for text in texts]
 
 
-class _Columns(common.Columns):
-    def __init__(self, entries: Sequence[str]) -> None:
-        super().__init__(entries, ("text", "source", "target"))
+def window_sentinels(tokenizer: Any, window: int, cfg: Config) -> list[int]:
+    """As many as a full window needs."""
+    sentinels, (_, spans) = sentinel_ids(tokenizer), span_counts(window, cfg.corruption_rate, cfg.mean_span_length)
+    names = [f"<extra_id_{index}>" for index in range(spans)]
+    require(
+        spans <= cfg.max_extra_id and sentinels.keys() >= set(names),
+        f"a window of {window:,} tokens needs {spans} sentinels, but --max_extra_id is {cfg.max_extra_id} and the "
+        f"tokenizer has {len(sentinels)}; lower --source_max_token_len or raise --mean_span_length",
+    )
+    return [sentinels[name] for name in names]
 
-    def by_name(self, row: Json, named: set[str]) -> dict[str, str]:
-        """Many corpora use `source` for where a text came from, so it is `target` that makes a row supervised."""
-        has_target = row.get("target") is not None and not (row["target"] == "" and row.get("text"))
-        is_supervised = named & {"source", "target"} or (has_target and not named)
-        return {role: role for role in (("source", "target") if is_supervised else ("text",))}
+
+# ---------------------------------------------------------------- Data
 
 
-def _documents(path: Path, supervised: re.Pattern[str], cfg: Config) -> Iterator[str]:
+def documents(path: Path, supervised: re.Pattern[str], cfg: Config) -> Iterator[str]:
     """The lines of a text file, or its paragraphs. A supervised line always stands alone."""
     paragraph = ""
-    for where, line in common.read_lines(path, cfg.encoding):
+    for where, line in readers.read_lines(path, cfg.encoding):
         line = line.strip()
         if cfg.paragraphs and line and not supervised.fullmatch(line):
             paragraph += f" {line}"
-            require(len(paragraph) < common.MAX_LINE, f"{where}: a paragraph is over {common.MAX_LINE:,} characters")
+            require(len(paragraph) < readers.MAX_LINE, f"{where}: the paragraph is too long; split it by blank lines")
         else:
-            yield paragraph
-            yield line
+            yield from (paragraph, line)
             paragraph = ""
     yield paragraph
 
 
-def records(
-    files: list[Path], cfg: Config, counts: Counter[str] | None = None, columns: common.Columns | None = None
-) -> Iterator[tuple[str, str]]:
-    """Yield (source, target) for a supervised row, and (text, "") for a document. Nothing is added to `counts`."""
+def is_supervised(row: Row) -> bool:
+    """Many corpora use `source` for where a text came from, so unless --fields says which it is, `target` decides."""
+    named = {role for role, value in row.columns.entries if value in row.sources(role)}
+    if named and "text" not in named:
+        return True
+    if named == {"text"} or not row.sources("target"):
+        return False
+    return bool(row.items("target")) or not row.sources("text")
+
+
+def row_record(row: Row) -> tuple[str, str]:
+    """(source, target), or (text, "") for a document. A row with no text or no target gives two empty strings."""
+    if not is_supervised(row):
+        return row.text("text").strip(), ""
+    cure = "name one with --fields source=COLUMN, or take the row as a document with --fields text=COLUMN"
+    require(row.sources("source"), f"{row.where}: no column gives the source; {cure}")
+    source, answers = row.text("source").strip(), row.items("target") or [""]
+    # Of several right answers, the first. A table's cell may also hold a JSON object that the model is to generate.
+    target = row.text("target") if row.is_table and isinstance(answers[0], dict) else answers[0]
+    if not (target := row.checked("target", target).strip()):
+        return "", ""
+    require(source, f"{row.where}: the source is empty; fill it or remove the row")
+    return source, target
+
+
+def records(path: Path, columns: Columns, cfg: Config) -> Iterator[tuple[str, str]]:
+    """Yield (source, target) for a supervised row or line, and (text, "") for a document."""
     question, answer = (re.sub("[:：]", "[:：]", re.escape(m)) for m in (cfg.question_marker, cfg.answer_marker))
     supervised = re.compile(rf"({question}.*){answer}\s*(\S.*)", re.DOTALL)
-    columns = columns or _Columns(cfg.fields)
-
-    def from_text(text: str) -> Iterator[tuple[str, str]]:
-        text = text.strip()
-        if match := supervised.fullmatch(text):
+    if readers.holds_rows(path, cfg.encoding):
+        found: Any = map(row_record, columns.rows(path))
+    else:
+        found = ((text.strip(), "") for text in documents(path, supervised, cfg) if text)
+    for text, target in found:
+        if not text:
+            columns.skipped += 1
+        elif not target and (match := supervised.fullmatch(text)):
             yield match[1].rstrip(), match[2]
-        elif text:
-            yield text, ""
-
-    for path in files:
-        if not columns.holds_rows(path, cfg.encoding):
-            for text in _documents(path, supervised, cfg):
-                yield from from_text(text)
-            continue
-        for where, row in columns.rows(path, cfg.encoding):
-            if row.keys() == {"text"}:
-                yield from from_text(common.text_field(where, row))
-            else:
-                cure = "name both with --fields, or take the row as plain text with --fields text=COLUMN"
-                require(row.keys() >= {"source", "target"}, f"{where}: needs a source and a target; {cure}")
-                if isinstance(row["target"], list):  # of several right answers, the first
-                    row["target"] = next(iter(row["target"]), "")
-                source, target = (common.text_field(where, row, name).strip() for name in ("source", "target"))
-                require(source and target, f"{where}: the source or the target is empty; fill it or remove the row")
-                yield source, target
-
-
-def _short_records(pairs: Iterator[tuple[str, str]]) -> Iterator[tuple[str, str, bool]]:
-    """(source, target, whether the record ends there), with a long document in parts and a long row cut short."""
-    for source, target in pairs:
-        if target:
-            yield next(common.text_parts(source)), next(common.text_parts(target)), True
         else:
-            *parts, last = common.text_parts(source)
-            yield from ((part, "", False) for part in parts)
-            yield last, "", True
+            yield text, target
 
 
-def _example(source: list[int], target: list[int]) -> list[int]:
-    """An example as the cache holds it: the source's length, the source, the target. A window has no source yet."""
-    return [len(source), *source, *target]
-
-
-def pack(
-    files: list[Path],
-    tokenizer: Any,
-    window: int,
-    counts: Counter[str],
-    cfg: Config,
-    columns: common.Columns | None = None,
-) -> Iterator[list[int]]:
-    """Yield an `_example` for each supervised row, and for each full window of the documents' tokens."""
-    encode, eos, unk = plain_encoder(tokenizer), tokenizer.eos_token_id, tokenizer.unk_token_id
-    S, T = cfg.source_max_token_len - 1, cfg.target_max_token_len - 1  # less the end-of-sequence token
-    encode_row = supervised_encoder(tokenizer) if cfg.reads_sentinels else encode
-    stream: list[int] = []
-    for group in common.text_batches(_short_records(records(files, cfg, counts, columns))):
-        documents = iter(encode([text for text, answer, _ in group if not answer]))
-        for text, answer, ends in group:
-            source, target = encode_row([text, answer]) if answer else (next(documents), [])
-            common.require_embedded(tokenizer, source + target)
-            counts.update(tokens=len(source) + len(target), unknown=source.count(unk) + target.count(unk))
-            if answer:
-                counts.update(supervised=1, cut_sources=int(len(source) > S), cut_targets=int(len(target) > T))
-                counts.update(target_tokens=len(target), target_unknown=target.count(unk))
-                yield _example([*source[:S], eos], [*target[:T], eos])
+def short_records(files: list[Path], columns: Columns, cfg: Config) -> Iterator[tuple[str, str, bool]]:
+    """(source, target, whether the record ends there), with a long document in parts and a long row cut short."""
+    for path in files:
+        for text, target in records(path, columns, cfg):
+            if target:
+                yield next(cache.text_parts(text)), next(cache.text_parts(target)), True
             else:
-                stream += [*source, eos] if ends else source
-                full = len(stream) // window * window
-                yield from (_example([], stream[start : start + window]) for start in range(0, full, window))
-                del stream[:full]
-    if len(stream) > 1:  # the tail, unless it is only the last end-of-sequence
-        yield _example([], stream)
+                *parts, last = cache.text_parts(text)
+                yield from ((part, "", False) for part in parts)
+                yield last, "", True
 
 
-class Corpus(common.Cache):
-    """Windows of packed text and supervised rows, as (source, target) pairs."""
+class Corpus(cache.Cache):
+    """Windows of packed text, and supervised rows.
 
-    def __init__(self, paths: list[str], flag_name: str, tokenizer: Any, cfg: Config) -> None:
-        self.cfg, self.eos = cfg, tokenizer.eos_token_id
-        self.pad, self.unk = tokenizer.pad_token_id, tokenizer.unk_token_id
-        S, T = cfg.source_max_token_len, cfg.target_max_token_len
-        self.window = max(S, T)
+    An example is the length of its source, the source and the target. A window has no source yet, so it is [0, *text].
+    """
+
+    def __init__(self, files: list[Path], flag_name: str, source: models.Source, cfg: Config) -> None:
+        tokenizer, limits = source.tokenizer, (cfg.source_max_token_len, cfg.target_max_token_len)
+        self.cfg, self.eos, self.pad = cfg, tokenizer.eos_token_id, tokenizer.pad_token_id
+        self.unk, self.window = models.unknown_id(tokenizer), max(limits)
         if cfg.training_objective == "span_corruption":
-            self.window = window_length(S, T, cfg.corruption_rate, cfg.mean_span_length)
-            self.sentinels = self.find_sentinels(
-                tokenizer.get_vocab() if cfg.is_format_1 else _sentinel_vocabulary(tokenizer)
-            )
-        counts, columns = Counter[str](), _Columns(cfg.fields)
-        files = common.text_files(cfg, paths, flag_name, columns)
-        markers = cfg.question_marker, cfg.answer_marker
-        key = (
-            "spans",
-            common.tokenizer_key(tokenizer),
-            self.window,
-            S,
-            T,
-            markers,
-            cfg.paragraphs,
-            cfg.reads_sentinels,
+            self.window = window_length(*limits, cfg.corruption_rate, cfg.mean_span_length)
+            self.sentinels = window_sentinels(tokenizer, self.window, cfg)
+        counts, columns = (
+            Counter[str](),
+            Columns(cfg.fields, cfg.encoding, {r: r for r in ("text", "source", "target")}),
         )
-        examples = pack(files, tokenizer, self.window, counts, cfg, columns)
-        super().__init__(cfg, files, key, np.int32, examples, counts, columns)
+        settings = self.window, limits, cfg.question_marker, cfg.answer_marker, cfg.paragraphs
+        key = "spans", models.tokenizer_key(tokenizer), settings
+        examples = self._pack(short_records(files, columns, cfg), source, counts)
+        super().__init__(cfg.cache_dir, files, key, np.int32, examples, columns, counts)
         counts = self.counts  # an earlier run may have done the counting
-        require(counts["tokens"], f"{flag_name}: {files[0]} holds no text")
+        require(counts["tokens"], f"{flag_name}: {files[0]} holds no text, and no row with a target")
         unknown = counts["unknown"] / counts["tokens"]
-        of_targets = counts["target_unknown"] / max(1, counts["target_tokens"])
-        problem = f"the tokenizer cannot spell this: {unknown:.1%} of its tokens are <unk>, {of_targets:.1%} in targets"
-        is_spelled = cfg.is_resuming or max(unknown, of_targets) <= cfg.max_unk_share
-        require(is_spelled, f"{flag_name}: {problem}; use a model for its language, or raise --max_unk_share")
-        self.summary = (
+        in_targets = counts["target_unknown"] / max(1, counts["target_tokens"])
+        require(
+            cfg.is_resuming or max(unknown, in_targets) <= cfg.max_unk_share,
+            f"{flag_name}: {unknown:.1%} of the tokens are out of vocabulary (<unk>), and {in_targets:.1%} in targets; "
+            "use a model for this language, or raise --max_unk_share",
+        )
+        facts = (
             f"{counts['tokens']:,} tokens, {unknown:.2%} <unk>; {len(self) - counts['supervised']:,} "
             f"windows of {self.window}; {counts['supervised']:,} supervised rows, with {counts['cut_sources']:,} "
             f"sources and {counts['cut_targets']:,} targets truncated"
         )
+        inputs, target = (tokenizer.decode(ids[:32]) for ids in make_pair(self, 0))
+        self.report(flag_name, facts, f"source {inputs!r}, target {target!r}")
 
-    def find_sentinels(self, vocabulary: dict[str, int]) -> list[int]:
-        cfg, sentinels = self.cfg, _by_name(vocabulary)
-        _, spans = span_counts(self.window, cfg.corruption_rate, cfg.mean_span_length)
-        names = (f"<extra_id_{index}>" for index in range(cfg.max_extra_id))
-        found = [sentinels[name] for name in takewhile(sentinels.get, names)]  # up to the first gap
-        require(
-            spans <= len(found),
-            f"a window of {self.window:,} tokens needs {spans} sentinels, and --max_extra_id {cfg.max_extra_id} and "
-            f"the tokenizer give {len(found)}; lower --source_max_token_len or raise --mean_span_length",
-        )
-        return found
+    def _pack(self, texts: Iterator[tuple[str, str, bool]], source: models.Source, counts: Any) -> Iterator[list[int]]:
+        """Yield an example for each supervised row, and for each full window of the documents' tokens."""
+        encode_documents, encode_row = plain_encoder(source.tokenizer), supervised_encoder(source.tokenizer)
+        S, T = self.cfg.source_max_token_len - 1, self.cfg.target_max_token_len - 1  # less the end-of-sequence token
+        stream: list[int] = []
+        for group in cache.text_batches(texts):
+            encoded = iter(encode_documents([text for text, answer, _ in group if not answer]))
+            for text, answer, ends in group:
+                ids, target = encode_row([text, answer]) if answer else (next(encoded), [])
+                both = ids + target
+                source.require_embedded(both)
+                counts.update(tokens=len(both), unknown=both.count(self.unk))
+                if answer:
+                    counts.update(supervised=1, cut_sources=int(len(ids) > S), cut_targets=int(len(target) > T))
+                    counts.update(target_tokens=len(target), target_unknown=target.count(self.unk))
+                    yield [len(ids[:S]) + 1, *ids[:S], self.eos, *target[:T], self.eos]
+                else:
+                    stream += [*ids, self.eos] if ends else ids
+                    while len(stream) >= self.window:
+                        yield [0, *stream[: self.window]]
+                        del stream[: self.window]
+        if len(stream) > 1:  # the tail, unless it is only the last end-of-sequence
+            yield [0, *stream]
 
-    def pair(self, index: int, seed: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        cfg, row, rng = self.cfg, self[index], np.random.default_rng([*seed, index, 1])
-        source_length, tokens = row[0], row[1:]
-        if source_length:
-            return tokens[:source_length], tokens[source_length:]
-        if cfg.training_objective == "prefix_lm":
-            return split_prefix(tokens, cfg.source_max_token_len, cfg.target_max_token_len, self.eos, rng)
-        return corrupt_spans(tokens, cfg.corruption_rate, cfg.mean_span_length, self.sentinels, self.eos, rng)
-
-    def batches(self, pairs: list[tuple[np.ndarray, np.ndarray]], size: int, world: World) -> list[Batch]:
-        """This rank's micro-batches. Sorting puts short rows together, so that little is padded."""
-
-        def padded(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-            mask = np.arange(max(map(len, rows))) < np.array([[len(row)] for row in rows])
-            ids = np.full(mask.shape, self.pad)
-            ids[mask] = np.concatenate(rows)
-            return ids, mask
-
-        batches, device = [], world.device
-        for share, weights in common.micro_batches(sorted(pairs, key=lambda p: (len(p[1]), len(p[0]))), size, world):
-            (source, source_mask), (target, target_mask) = padded([s for s, _ in share]), padded([t for _, t in share])
-            mask = None if source_mask.all() else common.to_device(source_mask, device)
-            weights = weights[:, None] * common.to_device(target_mask, device)
-            batches.append(Batch(common.to_device(source, device), mask, common.to_device(target, device), weights))
-        return batches
+    def has_source(self) -> np.ndarray:
+        """For each example, whether it is a supervised row."""
+        return self.values[self.offsets[:-1]] > 0
 
 
-def _is_supervised(corpus: Corpus) -> np.ndarray:
-    """For each `_example`, whether it has a source."""
-    return corpus.values[corpus.offsets[:-1]] > 0
-
-
-def _load_splits(cfg: Config, tokenizer: Any) -> tuple[Any, Corpus | None]:
+def load_splits(cfg: Config, source: models.Source) -> tuple[Any, Corpus | None]:
     def load(paths: list[str], flag_name: str) -> Corpus:
-        corpus = Corpus(paths, flag_name, tokenizer, cfg)
-        if not _launches(cfg):  # else rank 0 will say it
-            source, target = (tokenizer.decode(ids[:32]) for ids in corpus.pair(0, ()))
-            corpus.report(flag_name, corpus.summary, f"source {source!r}, target {target!r}")
-        return corpus
+        return Corpus(data_files(paths, flag_name, valid_data=valid_paths), flag_name, source, cfg)
 
     if cfg.num_workers is not None:
         os.environ["RAYON_NUM_THREADS"] = str(max(1, cfg.num_workers))  # the tokenizers library's pool
-    common.use_sample(cfg, "prose", common.sample_prose())
-    train = None if cfg.only_exports else load(cfg.train_data, "--train_data")
-    valid = load(cfg.valid_data, "--valid_data") if cfg.valid_data else None
-    if valid:
-        valid.keep(cfg.max_valid_samples)
-        can_match = cfg.monitor != "exact_match" or _is_supervised(valid).any()
-        require(can_match, "--monitor exact_match needs supervised rows among the validation examples")
+    train_paths, valid_paths = sample.data_paths(cfg, "prose", sample.prose())
+    train = None if cfg.only_exports else load(train_paths, "--train_data")
+    if train and cfg.train_data:
+        train.columns.require_used()
+    if not valid_paths:
+        return train, None
+    valid = load(valid_paths, "--valid_data")
+    valid.keep(cfg.max_valid_samples)
+    can_match = cfg.monitor != "exact_match" or valid.has_source().any()
+    require(can_match, "--monitor exact_match needs supervised rows among the validation examples")
     return train, valid
+
+
+def collate(pairs: list[Pair], size: int, pad: int, world: World) -> list[Batch]:
+    """This rank's micro-batches of a global batch. Sorting puts short rows together, so that little is padded."""
+
+    def padded(rows: Sequence[np.ndarray]) -> tuple[Tensor, np.ndarray]:
+        """The ids (B, length) on the device, and where they are no padding."""
+        lengths = np.array([len(row) for row in rows])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.full(mask.shape, pad)
+        ids[mask] = np.concatenate(rows)
+        return common.to_device(ids, world.device), mask
+
+    batches, count = [], sum(len(target) for _, target in pairs)
+    for rows, weights in common.micro_batches(sorted(pairs, key=lambda p: (len(p[1]), len(p[0]))), size, world):
+        (source, source_mask), (target, target_mask) = map(padded, zip(*rows, strict=True))
+        mask = None if source_mask.all() else common.to_device(source_mask, world.device)
+        weights = weights[:, None] * common.to_device(target_mask, world.device)
+        batches.append(Batch(source, mask, target, weights, count))
+    return batches
 
 
 # ---------------------------------------------------------------- The model
 
 
-def _load_config(cfg: Config) -> Any:
-    config = common.load_config(cfg)
-    require(config.model_type in ("t5", "mt5"), f"--model_name_or_path must be a T5 or mT5, not {config.model_type}")
-    require(cfg.model_type in (None, config.model_type), f"--model_type must be {config.model_type} for this model")
-    return config
+def open_source(cfg: Config) -> models.Source:
+    """The model's config and tokenizer."""
+    source = models.Source(cfg)
+    family = source.config.model_type
+    require(family in ("t5", "mt5"), f"--model_name_or_path must be a T5 or mT5, not {family}")
+    require(cfg.model_type in (None, family), f"--model_type must be {family} for this model")
+    tokenizer = source.load_tokenizer()
+    require(tokenizer.eos_token and tokenizer.pad_token, "the tokenizer needs an eos_token and a pad_token; set them")
+    return source
 
 
-def build_model(cfg: Config, config: Any, world: World) -> Any:
+def special_ids(config: Any, tokenizer: Any) -> Json:
+    """The decoder starts from padding, unless a config that agrees with the tokenizer names another special token."""
+    pad, start = tokenizer.pad_token_id, getattr(config, "decoder_start_token_id", None)
+    agrees = config.pad_token_id == pad and start in tokenizer.all_special_ids
+    return {"pad_token_id": pad, "decoder_start_token_id": start if agrees else pad}
+
+
+def build_model(cfg: Config, source: models.Source, world: World) -> Any:
     """Still on the host, since a model that is to be sharded may not fit the device."""
-    common.pick_attention(cfg, config, world, None)
-    config.decoder_start_token_id = getattr(config, "decoder_start_token_id", None) or config.pad_token_id
-    t5 = common.load_model(cfg, AutoModelForSeq2SeqLM, config)
+    config, ids = source.config, special_ids(source.config, source.tokenizer)
+    config.update(ids)
+    kernels.pick_attention(config, world, cfg.from_scratch)
+    t5 = source.load_model(AutoModelForSeq2SeqLM)
     if cfg.from_scratch and not shares_head(config):
         t5.lm_head.weight = nn.Parameter(torch.randn_like(t5.lm_head.weight) * config.d_model**-0.5)
-
-    def lay_out_bias(_: nn.Module, __: Any, bias: Tensor) -> Tensor:
-        """Every layer adds this (S, S, heads) bias to its scores, so store it as they are: by head, in their type."""
-        by_head = bias.to(world.dtype).movedim(2, 0).contiguous()  # (heads, S, S)
-        return by_head.movedim(0, 2)
-
-    for stack in (t5.encoder, t5.decoder):
-        stack.block[0].layer[0].SelfAttention.relative_attention_bias.register_forward_hook(lay_out_bias)
-    for name, norm in list(t5.named_modules()):
-        if name.endswith("layer_norm") and cfg.strategy == "ddp":  # sharded, its weight and input differ in precision
-            fused = nn.RMSNorm(config.d_model, config.layer_norm_epsilon)  # on a GPU one kernel, not six
-            fused.weight = norm.weight
-            t5.set_submodule(name, fused)
+    # transformers 5 would export every T5 as tied, and 4 would then replace a separate head by the embedding.
+    is_tied = shares_head(config) and t5.lm_head.weight is t5.shared.weight
+    source.own_settings |= ids | {"tie_word_embeddings": is_tied}
+    source.generation_config.update(**ids)
+    with source.trial(t5):
+        tokens = torch.zeros(1, min(64, cfg.source_max_token_len), dtype=torch.int64)
+        t5(tokens, decoder_input_ids=tokens)
     return t5
 
 
-def distribute(t5: Any, cfg: Config, world: World) -> Any:
-    """The replicated or sharded module around the T5."""
-    if cfg.strategy == "ddp":
-        return common.replicate(Seq2Seq(t5, world.dtype).to(world.device), world)
+def use_fast_layers(t5: Any, cfg: Config, world: World) -> None:
+    """The same function in fewer kernels."""
+
+    def lay_out_bias(_: nn.Module, __: Any, bias: Tensor) -> Tensor:
+        """Every layer adds this (S, S, heads) bias to its scores, so store it as they are: by head, in their type."""
+        return bias.to(world.dtype).movedim(2, 0).contiguous().movedim(0, 2)
+
+    for name, layer in list(t5.named_modules()):
+        if name.endswith("relative_attention_bias"):
+            layer.register_forward_hook(lay_out_bias)
+        if name.endswith("layer_norm") and cfg.strategy == "ddp":  # sharded, its weight and input differ in precision
+            fused = nn.RMSNorm(t5.config.d_model, t5.config.layer_norm_epsilon)  # on a GPU one kernel, not six
+            fused.weight = layer.weight
+            t5.set_submodule(name, fused)
+
+
+def shard(module: nn.Module, blocks: Sequence[nn.Module], world: World) -> Any:
+    """Split weights, gradients and optimiser state over the ranks. Each of `blocks` is gathered only while it runs."""
     warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # blocks return a view, the bias; nothing writes to it
-    mesh = init_device_mesh(world.device.type, (world.size,))
+    mesh = dist.init_device_mesh(world.device.type, (world.size,))
     # Gather blocks in the compute precision: a copy made by autocast would stay whole until the backward pass.
     policy = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for block in [*t5.encoder.block, *t5.decoder.block]:
+    for block in blocks:
         fully_shard(block, mesh=mesh, mp_policy=policy)
-    return fully_shard(Seq2Seq(t5, world.dtype), mesh=mesh)
+    return fully_shard(module, mesh=mesh)
 
 
-def _wrap(t5: Any, train: Corpus | None, cfg: Config, world: World) -> Any:
-    """Compiled if that is asked for, distributed, and tried on the longest example."""
+def wrap(t5: Any, cfg: Config, world: World) -> Any:
+    """The model with its loss, compiled if that is asked for, and replicated or sharded."""
+    use_fast_layers(t5, cfg, world)
     if cfg.compile:
-        common.compile_blocks(t5, dynamic=True)
-    wrapped = distribute(t5, cfg, world)
-    if world.device.type == "cpu" and cfg.strategy == "ddp" and t5.lm_head.weight is not t5.shared.weight:
-        # A pass adds to its own tokens' rows alone; filling mT5's table for each would take a tenth of a CPU's step.
+        kernels.compile_blocks(t5, dynamic=True)
+    module = Seq2SeqLoss(t5, world)
+    if cfg.strategy != "ddp":
+        return shard(module, [*t5.encoder.block, *t5.decoder.block], world)
+    wrapped = common.replicate(module.to(world.device), world)
+    if world.device.type == "cpu" and t5.lm_head.weight is not t5.shared.weight:
+        # A micro-batch adds to its own tokens' rows alone; filling mT5's table for each takes a tenth of a CPU's step.
         # DDP has already taken the table for a dense one, so it gets a dense gradient to add to.
         for table in (t5.encoder.embed_tokens, t5.decoder.embed_tokens):
             table.sparse, table.weight.grad = True, torch.zeros_like(table.weight)
-    with common.trial(cfg, t5):
-        if train:
-            longest = train.pair(int(np.diff(train.offsets).argmax()), ())
-            wrapped(train.batches([longest], 1, world)[0])
-    if isinstance(wrapped, FSDPModule):
-        wrapped.reshard()  # with no backward pass, its parameters would stay the gathered copies
     return wrapped
 
 
-class _Adafactor(torch.optim.Optimizer):
-    """The steps and state of transformers.Adafactor at a given rate.
+class Adafactor(torch.optim.Optimizer):
+    """The steps and state of transformers.Adafactor at a given learning rate.
 
     That one makes four copies of each weight in a step. This one makes none, since it overwrites the gradient.
     """
@@ -651,7 +677,7 @@ class _Adafactor(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
+            for weight in group["params"]:
                 update = self._normalised(weight.grad, self.state[weight])
                 rms = update.norm(dim=-1).norm() / math.sqrt(update.numel())  # by rows, or a CPU loses digits
                 if group["weight_decay"]:
@@ -668,23 +694,24 @@ class _Adafactor(torch.optim.Optimizer):
 
         if gradient.ndim == 1:
             return gradient.mul_(moving("exp_avg_sq", gradient.square()).rsqrt())
-        column_sums = torch.stack([block.square().sum(dim=0) for (block,) in common.row_blocks(gradient)]).sum(dim=0)
+        blocks = gradient.split(2048) if gradient.is_cpu else [gradient]  # a CPU squares small blocks faster
+        column_sums = torch.stack([block.square().sum(dim=0) for block in blocks]).sum(dim=0)
         columns = moving("exp_avg_sq_col", column_sums / len(gradient))
         rows = moving("exp_avg_sq_row", gradient.norm(dim=1).square() / len(columns))
         return gradient.mul_((rows / rows.mean()).rsqrt()[:, None]).mul_(columns.rsqrt())
 
 
-def _build_optimizer(parameters: list[Tensor], cfg: Config) -> torch.optim.Optimizer:
+def build_optimizer(parameters: list[Tensor], cfg: Config) -> torch.optim.Optimizer:
     groups = common.decay_groups(parameters, cfg.weight_decay)
     if cfg.optimizer == "adafactor":  # not torch's, whose steps scale with the size of the parameter
-        return _Adafactor(groups, {"lr": cfg.lr})
-    if cfg.optimizer == "adamw_rms":  # each tensor has a rate of its own
+        return Adafactor(groups, {"lr": cfg.lr})
+    if cfg.optimizer == "adamw_rms":  # each tensor has a learning rate of its own
         groups = [group | {"params": [parameter]} for group in groups for parameter in group["params"]]
     return torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
 
 
 @torch.no_grad()
-def _scale_rates_by_rms(optimizer: torch.optim.Optimizer) -> None:
+def scale_lr_by_rms(optimizer: torch.optim.Optimizer) -> None:
     """nanoT5's finding: T5's tensors differ so in size that Adam suits it only with steps in proportion to each."""
     tensors = [group["params"][0] for group in optimizer.param_groups]
     is_sharded = isinstance(tensors[0], DTensor)
@@ -698,34 +725,34 @@ def _scale_rates_by_rms(optimizer: torch.optim.Optimizer) -> None:
 # ---------------------------------------------------------------- Evaluation and export
 
 
-def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, cfg: Config, world: World) -> list[float]:
+def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, world: World) -> list[float]:
     """Over the `chosen` examples: the loss, the right tokens and all tokens, and the rows that are wholly right."""
-    totals = torch.zeros(4, dtype=torch.float64, device=world.device)
-    for indices in common.batched(np.flatnonzero(chosen).tolist(), 16 * cfg.valid_batch_size * world.size):
-        for batch in valid.batches([valid.pair(index, ()) for index in indices], cfg.valid_batch_size, world):
+    totals, size = torch.zeros(4, dtype=torch.float64, device=world.device), valid.cfg.valid_batch_size
+    for indices in common.batched(np.flatnonzero(chosen), 16 * size * world.size):
+        for batch in collate([make_pair(valid, index) for index in indices], size, valid.pad, world):
             losses, likeliest = (scores.view_as(batch.target) for scores in wrapped(batch))
-            hits, lengths = ((likeliest == batch.target) * batch.weights).sum(dim=1), batch.weights.sum(dim=1)
-            # If each token is the likeliest after the true ones before it, greedy decoding writes just this target.
-            matches = (hits == lengths) & (lengths > 0) & (batch.target != valid.unk).all(dim=1)
+            hits, lengths = (likeliest == batch.target) * batch.weights, batch.weights.sum(dim=1)
+            # If each token is the likeliest after the true ones before it, greedy decoding generates just this target.
+            matches = ((hits * (batch.target != valid.unk)).sum(dim=1) == lengths) & (lengths > 0)
             totals += torch.stack([(losses * batch.weights).sum(), hits.sum(), lengths.sum(), matches.sum()])
     dist.all_reduce(totals)
     return totals.tolist()
 
 
 @torch.no_grad()
-def evaluate(wrapped: nn.Module, valid: Corpus, cfg: Config, world: World) -> dict[str, float]:
+def evaluate(wrapped: nn.Module, valid: Corpus, world: World) -> Json:
     """The masks depend on the example alone, so that all evaluations of all runs compare."""
-    is_supervised = _is_supervised(valid)
+    has_source = valid.has_source()
     wrapped.eval()
-    span_loss, span_hits, span_tokens, _ = _sums(wrapped, valid, ~is_supervised, cfg, world)
-    row_loss, row_hits, row_tokens, matches = _sums(wrapped, valid, is_supervised, cfg, world)
+    span_loss, span_hits, span_tokens, _ = _sums(wrapped, valid, ~has_source, world)
+    row_loss, row_hits, row_tokens, matches = _sums(wrapped, valid, has_source, world)
     wrapped.train()
     tokens = span_tokens + row_tokens
     scores = {"valid_loss": (span_loss + row_loss) / tokens, "valid_accuracy": (span_hits + row_hits) / tokens}
     if span_tokens and row_tokens:
         scores |= {"span_loss": span_loss / span_tokens, "supervised_loss": row_loss / row_tokens}
     if row_tokens:
-        scores["exact_match"] = matches / int(is_supervised.sum())
+        scores["exact_match"] = matches / int(has_source.sum())
     return scores
 
 
@@ -741,163 +768,107 @@ def show_example(wrapped: nn.Module, batch: Batch, tokenizer: Any) -> None:
         say(f"{name:>10}: {tokenizer.decode(ids)!r}")
 
 
-def export(t5: Any, tokenizer: Any, cfg: Config, name: str) -> None:
-    weights = common.gathered(common.distinct_weights(t5))  # a separate head is a weight of its own, a tied one is not
+def export(t5: Any, source: models.Source, exports: Exports, name: str, step: int) -> None:
+    weights = gathered(distinct_weights(t5))  # all ranks take part in this
 
     @common.on_rank_zero
     def write() -> None:
-        is_tied = shares_head(t5.config) and "lm_head.weight" not in weights
-        if not is_tied and "lm_head.weight" not in weights:
+        if not shares_head(t5.config) and "lm_head.weight" not in weights:  # the source's head equalled its embedding
             weights["lm_head.weight"] = weights["shared.weight"].clone()
-        with common.whole_folder(Path(cfg.output_dir, name)) as folder:
-            common.save_model(t5, tokenizer, cfg, folder, weights)
-            # transformers 5 writes true for every T5, and 4 would then replace a separate head by the embedding.
-            common.update_json(folder / "config.json", {"tie_word_embeddings": is_tied})
+        with exports.writing(name, step) as folder:
+            source.export(t5, folder, weights)
 
     write()
 
 
-class Epochs:
-    """Judges a run by --monitor: best/, --patience and --save_top_k. Its state is in the checkpoint, on every rank."""
+def pick_metric(cfg: Config, valid: Corpus | None) -> Metric:
+    name = cfg.monitor or ("valid_loss" if valid else "avg_train_loss")
+    mode = cfg.mode or ("min" if name.endswith("loss") else "max")
+    return Metric(name, mode, valid.digest if valid and name != "avg_train_loss" else None)
 
-    def __init__(self, cfg: Config, examples: int, checkpoints: common.Checkpoints) -> None:
-        self.cfg, self.examples, self.checkpoints = cfg, examples, checkpoints
-        self.sign = -1 if cfg.mode == "max" else 1  # lowest is best
-        self.losses: list[float] = checkpoints.progress.setdefault("epoch_losses", [])  # of the epoch under way
-        self.scores: dict[int, float] = checkpoints.progress.setdefault("epoch_scores", {})
-        if checkpoints.new_judge:
-            self.scores.clear()
 
-    def say_disk_needed(self, t5: Any, steps: int) -> None:
-        if self.cfg.save_top_k == -1:
-            kept = min(steps, steps * self.cfg.global_batch_size // self.examples)
-            gigabytes = kept * 4 * t5.num_parameters() / 1e9
-            say(f"--save_top_k -1 keeps up to {kept:,} epochs, which take {gigabytes:,.3g} GB of disk")
+class Ranking:
+    """The epochs by their score, for --patience and --save_top_k. It is kept in `progress`, and so in checkpoints."""
 
-    def after_step(self, step: int, loss: float) -> Json:
-        """If an epoch ends with this step, its number and its mean loss."""
-        self.losses.append(loss)
-        before, epoch = (steps * self.cfg.global_batch_size // self.examples for steps in (step - 1, step))
-        if epoch == before:
-            return {}
-        scores = {"epoch": epoch, "avg_train_loss": float(np.mean(self.losses))}
-        self.losses.clear()
-        self.record(scores)
-        return scores
+    def __init__(self, cfg: Config, metric: Metric, progress: Json) -> None:
+        self.cfg, self.metric = cfg, metric
+        if progress.get("epoch_metric") != list(metric):  # earlier scores do not compare, so those epochs are let be
+            progress |= {"epoch_metric": list(metric), "epoch_scores": {}}
+        self.scores: dict[int, float] = progress["epoch_scores"]  # signed, so that the lowest is best
 
-    def record(self, scores: Json) -> None:
-        if self.cfg.monitor in scores:
-            self.scores[scores["epoch"]] = self.sign * scores[self.cfg.monitor]
+    def needs_validation(self, epoch: int) -> bool:
+        if every := self.cfg.check_val_every_n_epoch:
+            return epoch % every == 0
+        return self.metric.name != "avg_train_loss" and (self.cfg.patience > 0 or self.cfg.save_top_k > 0)
 
-    def ranked(self) -> list[int]:
+    def add(self, epoch: int, scores: Json) -> None:
+        if (score := scores.get(self.metric.name)) is not None:
+            self.scores[epoch] = score if self.metric.mode == "min" else -score
+
+    def best_first(self) -> list[int]:
         return sorted(self.scores, key=self.scores.__getitem__)
 
-    def out_of_patience(self) -> bool:
-        if not self.cfg.patience or not self.scores:
-            return False
-        best = self.ranked()[0]
-        return sum(epoch > best for epoch in self.scores) >= self.cfg.patience
+    def keeps(self, epoch: int) -> bool:
+        return self.cfg.save_top_k == -1 or epoch in self.best_first()[: self.cfg.save_top_k]
 
-    def needs_evaluation(self, scores: Json) -> bool:
-        every = self.cfg.check_val_every_n_epoch
-        return bool(scores and every and scores["epoch"] % every == 0) or self.out_of_patience()
+    @common.on_rank_zero
+    def remove_outranked(self) -> None:
+        for epoch in self.best_first()[self.cfg.save_top_k :] if self.cfg.save_top_k > 0 else []:
+            disk.remove(Path(self.cfg.output_dir, f"epochs/epoch_{epoch:04d}"))
 
-    def keep_weights(self, scores: Json, t5: Any, tokenizer: Any) -> None:
-        """Export what this step's `scores` earn, and remove the epochs that they outrank."""
-        cfg, top_k = self.cfg, self.cfg.save_top_k
-        wants_best = cfg.monitor in scores and (cfg.valid_data or "monitor" in cfg.given)
-        if wants_best and self.checkpoints.improved(self.sign * scores[cfg.monitor]):
-            export(t5, tokenizer, cfg, "best")
-        if epoch := scores.get("epoch"):
-            self.record(scores)
-            if top_k == -1 or epoch in self.ranked()[:top_k]:
-                export(t5, tokenizer, cfg, f"epochs/epoch_{epoch:04d}")
-            if top_k > 0 and dist.get_rank() == 0:
-                for outranked in self.ranked()[top_k:]:
-                    common.remove(Path(cfg.output_dir, f"epochs/epoch_{outranked:04d}"))
+    def is_out_of_patience(self) -> bool:
+        best = self.best_first()[:1]
+        return 0 < self.cfg.patience <= sum(epoch > best[0] for epoch in self.scores)
 
 
-# ---------------------------------------------------------------- Flags and start-up
+# ---------------------------------------------------------------- Flags and launching
 
 
-def _settle_flags(cfg: Config) -> None:
-    """Fill in the defaults that depend on other flags, and refuse what cannot work."""
+def check_flags(cfg: Config) -> None:
+    """Refuse what cannot work, and fill in the defaults that depend on other flags and that a resume keeps."""
     require(cfg.question_marker and cfg.answer_marker, "--question_marker and --answer_marker cannot be empty")
     require(cfg.precision != "fp16", "--precision fp16: T5's activations overflow its range; use bf16 or fp32")
+    local_ranks = int(os.getenv("LOCAL_WORLD_SIZE", cfg.gpus or 1))
+    require(not cfg.gpus or cfg.gpus == local_ranks, f"--gpus is {cfg.gpus}, but this node runs {local_ranks} ranks")
+    validates = cfg.valid_data or not cfg.train_data  # the built-in sample has a validation split
+    can_monitor = validates or cfg.monitor in (None, "avg_train_loss") or cfg.max_steps == 0
+    require(can_monitor, f"--monitor {cfg.monitor} needs --valid_data")
 
-    require(cfg.train_data or not cfg.data_dir, "--data_dir needs --train_data; to read all of it, give '.'")
-    cfg.train_data = [os.path.join(cfg.data_dir, path) for path in cfg.train_data]
-    cfg.valid_data = [os.path.join(cfg.data_dir, path) for path in cfg.valid_data]
+    if cfg.data_dir:  # a restored path is absolute, and so stays as it is
+        require(cfg.train_data, "--data_dir needs --train_data; to read all of it, give '.'")
+        folder = Path(cfg.data_dir).expanduser().absolute()
+        cfg.train_data = [str(folder / path) for path in cfg.train_data]
+        cfg.valid_data = [str(folder / path) for path in cfg.valid_data]
 
     cfg.optimizer = cfg.optimizer or ("adafactor" if cfg.strategy == "ddp" else "adamw")
-    sharded_adafactor = cfg.strategy != "ddp" and cfg.optimizer == "adafactor"
     cure = "use --strategy ddp, or begin a new run with adamw (from an earlier run's final/, if there is one)"
-    require(not sharded_adafactor, f"--optimizer adafactor needs whole matrices; {cure}")
+    require(cfg.strategy == "ddp" or cfg.optimizer != "adafactor", f"--optimizer adafactor cannot be sharded; {cure}")
     lr, decay = {"adafactor": (1e-3, 0.0), "adamw": (1e-4, 0.01), "adamw_rms": (2e-2, 0.0)}[cfg.optimizer]
     cfg.lr = lr if cfg.lr is None else cfg.lr
     cfg.weight_decay = decay if cfg.weight_decay is None else cfg.weight_decay
 
-    validates = cfg.valid_data or not cfg.train_data  # the built-in sample has a validation split
-    cfg.monitor = cfg.monitor or ("valid_loss" if validates else "avg_train_loss")
-    cfg.mode = cfg.mode or ("min" if cfg.monitor.endswith("loss") else "max")
-    can_monitor = validates or cfg.monitor == "avg_train_loss" or cfg.max_steps == 0
-    require(can_monitor, f"--monitor {cfg.monitor} needs --valid_data")
-    if cfg.monitor != "avg_train_loss" and (cfg.patience or cfg.save_top_k > 0):
-        cfg.check_val_every_n_epoch = cfg.check_val_every_n_epoch or 1
-
-
-def _launches(cfg: Config) -> bool:
-    return (cfg.gpus or 1) > 1 and "RANK" not in os.environ
-
 
 def launch(ranks: int) -> NoReturn:
-    """Run this command line as `ranks` processes, pass stop signals on, and leave with the first failure's status."""
+    """Run this command line as `ranks` processes, pass a stop on, and leave with the first failure's status.
+
+    torch.distributed.run would fail after a clean stop too, and turn a refusal into status 1 and a traceback.
+    """
     if common.pick_device().type == "cpu":
         say(f"notice: there is no GPU; --gpus starts {ranks} CPU ranks")
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
-    shared["OMP_NUM_THREADS"] = os.getenv("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
-    children = []
-    for rank in range(ranks):
-        env = os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-        children.append(subprocess.Popen([sys.executable, __file__, *sys.argv[1:]], env=env))
-
-    def pass_on(number: int, _: Any) -> None:
-        children[0].terminate()  # one rank tells the others
-        if number == signal.SIGINT:  # a second Ctrl-C leaves at once
-            signal.signal(number, lambda *_: children[0].kill())
-
-    common.on_stop_signals(pass_on)
-    for _ in children:
-        _, outcome = os.wait()  # of whichever child ends next
-        status = os.waitstatus_to_exitcode(outcome)
-        if status != 0:
-            break
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+    env = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks)), **os.environ, **group}
+    command, stop = [sys.executable, __file__, *sys.argv[1:]], common.StopFlag()
+    children = [subprocess.Popen(command, env=env | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(ranks)]
+    while None in (statuses := [child.poll() for child in children]) and not any(statuses):
+        if stop.raised:
+            stop.raised = False
+            children[0].terminate()  # one rank tells the others
+        time.sleep(0.01)
     for child in children:
         child.kill()
+    status = next(filter(None, statuses), 0)
     sys.exit(status if status >= 0 else 128 - status)  # a shell reports death by signal n as 128 + n
-
-
-def _open_run(cfg: Config, world: World, train: Any, valid: Corpus | None) -> tuple[common.Checkpoints, int]:
-    """Take the output folder and say what will happen. Also returns the number of steps."""
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it stalls to make a plan for each new shape
-    local_ranks = int(os.getenv("LOCAL_WORLD_SIZE", cfg.gpus or 1))
-    require(not cfg.gpus or cfg.gpus == local_ranks, f"--gpus is {cfg.gpus}, but this node runs {local_ranks} ranks")
-    fixed = ("optimizer", "training_objective", "source_max_token_len", "corruption_rate", "mean_span_length")
-    judge = (cfg.monitor, cfg.mode, valid.digest if valid and cfg.monitor != "avg_train_loss" else None)
-    checkpoints = common.Checkpoints(
-        cfg, world, fixed, judge, ("lr", "weight_decay"), train_data=train and train.digest
-    )
-    steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
-    idle = {
-        "max_epochs": cfg.max_steps is not None,
-        ("valid_batch_size", "check_val_every_n_epoch"): not valid,
-        ("beta1", "beta2"): cfg.optimizer == "adafactor",
-        ("corruption_rate", "mean_span_length", "max_extra_id"): cfg.training_objective == "prefix_lm",
-    }
-    common.announce(cfg, world, steps, len(train or ()), "examples", idle)
-    return checkpoints, steps
 
 
 if __name__ == "__main__":
