@@ -1,36 +1,36 @@
 """Train a GPT-2 that reads and writes pictures of text, with no tokenizer.
 
 Text is drawn as one long strip and cut into patches. A GPT-2 takes the patches in, and a head predicts the next one.
-The plain head predicts each pixel on its own, or each number of a latent under a small frozen autoencoder (the coder),
-and so blends all possible next letters into mush. The mixture head weighs K learned patch templates, which suits one
-character a patch. The column head applies the chain rule inside the patch, with one 256-way softmax for each eight
-pixels, and writes in any font. The mixture and column heads train on an exact likelihood.
-Stage 0 trains the coder, stage 1 the layers around a frozen GPT-2, and stage 2 the GPT-2 with them.
+A head that predicted each pixel on its own would blend all possible next letters into a blur. So the column head
+applies the chain rule inside the patch, with one 256-way softmax for each eight pixels. That is an exact likelihood,
+and its samples are sharp letters in any font. Two other heads, and an autoencoder of patches, are further down.
+Stage 1 trains the layers around a frozen GPT-2, and stage 2 the GPT-2 with them.
 Tai, Liao, Suglia and Vergari, 2024 (PIXAR): https://arxiv.org/abs/2401.03321
 
     python latent_gpt2.py --from_scratch --config_overrides n_layer=2,n_embd=96,n_head=4 --max_seq_length 32 \\
-        --pixels_per_patch 16 --dpi 126 --head columns --optim muon --lr 1e-2 --batch_size 8 --max_steps 1500
+        --pixels_per_patch 16 --dpi 126 --batch_size 8 --max_steps 1500
         # on the built-in sample, bits_per_char falls from about 104 to 2.3
     python latent_gpt2.py --backbone_path out/latent_gpt2/final --prompt "Return the "
 
-Shapes: B strips, T patches, P pixels of a patch, which has W columns of H pixels, Z what the GPT-2 takes in (pixels or
-a latent), K templates, D the width of the column head.
+Shapes: B strips, T patches, P pixels of a patch, which has W columns of H pixels, D features of the head, K templates.
 """
 
 import hashlib
 import io
+import itertools
 import json
 import math
 import os
 import re
 import string
+import struct
 import unicodedata
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -43,7 +43,13 @@ from torch import Tensor, nn
 from transformers import AutoModel, DynamicCache
 
 import common
-from common import Amount, Count, Json, Share, Size, World, flag, require, say
+from common import Amount, Count, Fraction, Json, Size, World, flag, require, say
+from trainer_io import FORMAT, cache, disk, kernels, models, readers, sample, stored_flags
+from trainer_io.checkpoints import Checkpoints
+from trainer_io.exports import Exports, Metric
+from trainer_io.fields import Columns
+from trainer_io.folders import data_files
+from trainer_io.log import Log
 
 
 @dataclass
@@ -53,197 +59,136 @@ class Config(common.Flags):
     exp_type: str = flag("", "names the run, and its folder under out/ where --output_dir is not given")
     output_dir: str = flag("", "where the run's files go")
     train_data: list[str] = flag([], "files or folders; with none, a built-in sample", "--dataset_paths")
-    stage: Literal[0, 1, 2] = flag(2, "0 trains the coder, 1 the input layer and the head, 2 everything")
-    head: Literal["plain", "mixture", "columns"] = flag("plain", "columns writes in any font; mixture needs --binary")
-    templates: Annotated[int, 1, 65_537] = flag(256, "patch templates of the mixture head")
-    coder_path: str = flag("", "a stage 0 folder; the GPT-2 then predicts its latents")
+    stage: Literal[0, 1, 2] = flag(2, "0 trains an autoencoder of patches, 1 the layers around the GPT-2, 2 everything")
+    head: Literal["columns", "mixture", "plain"] = flag(None, "by default columns, or plain with an autoencoder")
+    templates: Annotated[int, 1, 65_537] = flag(None, "of the mixture head: 256, or more if --monospace needs them")
+    coder_path: str = flag("", "an autoencoder from stage 0; the GPT-2 then predicts its latents")
     latent_dim: Annotated[int, 2, 65_537] = flag(24, "size of the latent that stage 0 learns")
-    half_coder: bool = flag(False, "run the frozen coder in half precision")
+    half_coder: bool = flag(False, "run the frozen autoencoder in half precision")
 
     render_path: str = flag("", "folder in which --font_file is looked up first")
     font_file: str = flag("", "a font's path or installed file name; by default Pillow's own")
     font_size: Annotated[float, 1, math.inf] = flag(8.0, "in points")
     dpi: Size = flag(180, "pixels in 72 points")
     pixels_per_patch: Annotated[int, 2, 513] = flag(24, "height of the strip")
-    patch_width: Annotated[int, 1, 4097] | None = flag(None, "by default patches are square")
-    max_seq_length: Annotated[int, 2, 65_537] = flag(529, "patches in a strip")
-    binary: bool = flag(False, "pixels are 0 or 1, and the loss is cross-entropy")
+    patch_width: Annotated[int, 1, 4097] = flag(None, "by default patches are square")
+    max_seq_length: Annotated[int, 2, 65_537] = flag(None, "patches in a strip; by default 529, or a saved model's")
+    binary: bool = flag(False, "pixels are 0 or 1, as they always are for the column and mixture heads")
     monospace: bool = flag(False, "one character a patch")
-    max_missing_share: Amount = flag(0.01, "refuse a corpus in which the font lacks more than this share")
-    mp_workers: Annotated[int, 0, 1025] = flag(0, "threads that render ahead of the step")
+    whole_glyphs: bool = flag(True, "squeeze a glyph that is too tall, instead of cutting it")
+    max_missing_share: Amount = flag(0.01, "refuse a corpus if the font lacks more than this fraction of it")
+    mp_workers: Annotated[int, 0, 1025] = flag(0, "threads that draw the next step's micro-batches")
 
     max_steps: int = flag(1000, "length of the run; 0 only evaluates and exports", "--total_steps")
     global_batch_size: Size = flag(16, "strips in a step, over all ranks", "--batch_size")
-    micro_batch_size: Size = flag(8, "strips in one pass of one rank", "--sub_size")
-    optim: Literal["AdamW", "adamw", "muon"] = flag("AdamW", "muon takes the linear layers, and leaves AdamW the rest")
-    lr: float = flag(1.5e-4, "peak learning rate; it falls on a cosine to a tenth")
-    beta1: Share = flag(0.9, "AdamW's first beta")
-    beta2: Share = flag(0.95, "AdamW's second beta")
-    weight_decay: float = flag(0.05, "decay of matrices; biases and norms have none", "--decay")
+    micro_batch_size: Size = flag(8, "strips in one forward pass of one rank, for gradient accumulation", "--sub_size")
+    optim: Literal["AdamW", "adamw", "muon"] = flag(None, "by default muon for the column head, and else AdamW")
+    lr: float = flag(None, "peak learning rate; by default 1 / width, up to 0.01, for the column head, and else 1.5e-4")
+    beta1: Fraction = flag(0.9, "AdamW's first beta")
+    beta2: Fraction = flag(0.95, "AdamW's second beta")
+    weight_decay: float = flag(0.05, "weight decay of matrices; biases and norms have none", "--decay")
     dropout: float = flag(0.0, "dropout rate of the GPT-2")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto is bf16 where fast", "--mix_precision")
+    eval_steps: int = flag(200, "steps between evaluations; 0 is only at the start and the end")
     save_steps: int = flag(1000, "steps between checkpoints; 0 is only at the end", "--save_freq")
-    best_save_freq: Count = flag(0, "steps between looks at whether best/ has been beaten")
-    num_gpu_per_node: int | None = flag(None, "checked against the launch")
-    num_node: int | None = flag(None, "checked against the launch")
+    best_save_freq: Count = flag(0, "steps between further evaluations; without validation, only these update best/")
+    num_gpu_per_node: int = flag(None, "checked against the launch")
+    num_node: int = flag(None, "checked against the launch")
 
-    prompt: str | None = flag(None, "do not train: continue this text with the saved model in --backbone_path")
+    prompt: str = flag(None, "do not train: continue this text with the saved model in --backbone_path")
     new_patches: Size = flag(96, "length of a continuation")
-    temperature: Amount = flag(0.7, "of the column and mixture heads' draws; 0 takes the likeliest")
+    temperature: Amount = flag(0.7, "of the column and mixture heads' samples; 0 is greedy")
+
+    NOT_RESTORED = (*common.Flags.NOT_RESTORED, "mp_workers", "num_gpu_per_node", "num_node")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _settle_flags(self)
-
-    @property
-    def trains_coder(self) -> bool:
-        return self.stage == 0
+        self.output_dir = self.output_dir or f"out/{self.exp_type or 'latent_gpt2'}"
 
     @property
     def first_target(self) -> int:
-        """A strip's first patch can be reconstructed, but not predicted."""
-        return 0 if self.trains_coder else 1
+        """A strip's first patch cannot be predicted, but an autoencoder can reconstruct it."""
+        return 1 if self.stage else 0
 
 
 # ---------------------------------------------------------------- The method
 
 
 class LatentGPT2(nn.Module):
-    """Patches, through the coder if there is one, into a linear layer, the GPT-2, and a head."""
+    """A GPT-2 between patches and a head. Every head has `windows`, `encoder`, `loss` and `predict`.
 
-    def __init__(self, backbone: Any, head: Any, coder: "Coder | None", size: int, binary: bool) -> None:
+    The head cuts each patch into windows, and encodes them, unless a frozen autoencoder (`coder`) does that. The GPT-2
+    reads their maximum, which ignores where in the patch a letter falls.
+    """
+
+    def __init__(self, backbone: Any, head: Any, coder: Any = None, binary: bool = True) -> None:
         super().__init__()
         self.backbone, self.head, self.coder, self.binary = backbone, head, coder, binary
-        self.embed = PatchEmbedding(size, backbone.config.n_embd)
+        self.embed = PatchEmbedding(head.features, backbone.config.n_embd)
 
     def forward(self, patches: Tensor) -> Tensor:
         """The loss of each patch but the first, given those before it (B, T - 1)."""
-        inputs = self.encode(patches)
-        return self.head.loss(self.states(inputs[:, :-1]), inputs[:, 1:])
+        encoded = self.encode(self.head.windows(patches))  # (B, T, W, D)
+        hidden = self.states(encoded.amax(dim=2)[:, :-1])
+        return self.head.loss(hidden, encoded, patches[:, 1:])
 
-    def encode(self, patches: Tensor) -> Tensor:
-        """What the GPT-2 takes in and predicts (B, T, Z)."""
-        return self.coder.encode(patches) if self.coder else patches
+    def encode(self, windows: Tensor) -> Tensor:
+        return self.coder.encode(windows) if self.coder else self.head.encoder(windows)
 
-    def states(self, inputs: Tensor, cache: Any = None) -> Tensor:
-        embedded = self.embed(inputs)
-        # The cache goes in by position, since its name differs between transformers releases.
-        return self.backbone(None, cache, inputs_embeds=embedded, use_cache=cache is not None).last_hidden_state
+    def states(self, inputs: Tensor, past: Any = None) -> Tensor:
+        # The key-value cache goes in by position, since its name differs between transformers releases.
+        return self.backbone(None, past, inputs_embeds=self.embed(inputs), use_cache=past is not None).last_hidden_state
 
-    def predict(self, patches: Tensor, temperature: float = 0.0, cache: Any = None) -> Tensor:
-        """The patch that follows each of `patches`, from 0 to 1."""
-        output = self.head.predict(self.states(self.encode(patches), cache), temperature)
+    def predict(self, patches: Tensor, past: Any, temperature: float = 0.0) -> Tensor:
+        """The patch that follows each of `patches`, from 0 to 1. Those that the cache `past` has seen are skipped."""
+        windows = self.head.windows(patches)[:, past.get_seq_length() :]
+        hidden = self.states(self.encode(windows).amax(dim=2), past)
+        output = self.head.predict(hidden, windows, temperature)
         return (self.coder.decode(output) if self.coder else output).clamp(0, 1)
 
     def generate(self, prompt: Tensor, count: int, temperature: float) -> Tensor:
         """`count` patches that continue `prompt` (B, T, P). Each is fed back with the values of a training patch."""
-        cache, patches = DynamicCache(), [prompt]
+        past, strip = DynamicCache(), prompt
         for _ in range(count):
-            patch = self.predict(patches[-1], temperature, cache)[:, -1:]
-            patches.append(patch.round() if self.binary else patch)
-        return torch.cat(patches[1:], dim=1)
-
-
-def patch_loss(output: Tensor, target: Tensor, binary: bool) -> Tensor:
-    """The mean over a patch: cross-entropy of logits for binary pixels, else squared error."""
-    loss: Any = F.binary_cross_entropy_with_logits if binary else F.mse_loss
-    return loss(output.to(target.dtype), target, reduction="none").mean(dim=-1)
+            patch = self.predict(strip, past, temperature)[:, -1:]
+            strip = torch.cat([strip, patch.round() if self.binary else patch], dim=1)
+        return strip[:, -count:]
 
 
 class PatchEmbedding(nn.Module):
-    """A linear layer that, after `start_from`, learns at the pace of a token table.
-
-    Adam moves every weight by about the learning rate, and a patch lights dozens of inputs where a token lights one. As
-    they are, patches would soon drown the position embedding, so they are centred, and scaled until their absolute
-    values sum to about two.
-    """
+    """A linear layer, whose inputs may first be centred and scaled."""
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
         self.linear = nn.Linear(size, width, bias=False)
         self.centre, self.scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(()))
 
-    def start_from(self, data: Tensor, deviation: Tensor) -> None:
-        """Fit to sample patches (N, Z), so that embeddings start with the standard `deviation`."""
-        self.centre.copy_(data.mean(0))
-        self.scale.copy_(2 / (data - self.centre).abs().sum(dim=1).mean())
-        self.linear.weight.mul_(deviation / self(data).std())
-
     def forward(self, inputs: Tensor) -> Tensor:
         return self.linear((inputs - self.centre) * self.scale).to(inputs.dtype)
-
-
-class PlainHead(nn.Module):
-    """Predicts each pixel, or each number of a latent, on its own."""
-
-    def __init__(self, width: int, size: int, binary: bool) -> None:
-        super().__init__()
-        self.linear, self.binary = nn.Linear(width, size), binary
-
-    def start_from(self, data: Tensor) -> None:
-        """Begin by predicting the mean of sample patches (N, Z)."""
-        self.linear.weight.zero_()
-        self.linear.bias.copy_(data.mean(0).logit(1e-4) if self.binary else data.mean(0))
-
-    def loss(self, hidden: Tensor, target: Tensor) -> Tensor:
-        return patch_loss(self.linear(hidden), target, self.binary)
-
-    def predict(self, hidden: Tensor, temperature: float) -> Tensor:
-        return self.linear(hidden).sigmoid() if self.binary else self.linear(hidden)
-
-
-class MixtureHead(nn.Module):
-    """p(patch) = sum over k of weight_k(hidden) * product over pixels of Bernoulli(pixel | template_k)."""
-
-    GAIN = 10.0  # templates have to reach logits near ±10, at the learning rate of weights that are near 0.02
-
-    def __init__(self, width: int, size: int, templates: int) -> None:
-        super().__init__()
-        self.linear, self.templates = nn.Linear(width, templates), nn.Parameter(torch.zeros(templates, size))
-
-    def start_from(self, data: Tensor) -> None:
-        """Begin with distinct sample patches (N, P). From noise, one template would win all, and the rest not learn."""
-        _, first_of_each = np.unique(np.packbits(data.numpy() > 0.5, axis=1), axis=0, return_index=True)
-        chosen = np.resize(np.sort(first_of_each), len(self.templates))  # if there are too few, they repeat
-        self.templates.copy_(data[chosen] - 0.5)
-
-    def loss(self, hidden: Tensor, target: Tensor) -> Tensor:
-        """The exact negative log-likelihood, per pixel."""
-        log_weights = self.linear(hidden).to(target.dtype).log_softmax(dim=-1)  # (B, T, K)
-        logits = self.GAIN * self.templates  # (K, P)
-        # A pixel x has the log-probability x * logit - softplus(logit). The two sums nearly cancel, so they need fp32.
-        with torch.autocast(target.device.type, enabled=False):
-            log_fits = target @ logits.T - F.softplus(logits).sum(dim=1)  # (B, T, K)
-        joint = log_weights + log_fits
-        # Shares below e^-60 change no sum, but as denormal numbers they would slow a CPU's backward pass many times.
-        floor = joint.detach().amax(dim=-1, keepdim=True) - 60
-        return -joint.maximum(floor).logsumexp(dim=-1) / target.shape[-1]
-
-    def predict(self, hidden: Tensor, temperature: float) -> Tensor:
-        chosen = _choose(self.linear(hidden), temperature)
-        return (self.GAIN * self.templates[chosen]).sigmoid()
 
 
 class ColumnHead(nn.Module):
     """p(patch) = product over its columns, and over the bytes of each, of softmax(byte | all that came before).
 
-    A byte is eight pixels of a column. It sees the GPT-2's state, the column's place in the patch, the bytes above it,
-    and a square window of the columns before it, which reaches back over the patch's edge.
+    A byte is eight pixels of a column. It sees the GPT-2's state, the column's position in the patch, the bytes above
+    it, and a square window of the columns before it, which reaches back over the patch's edge.
     """
+
+    MAX_FEATURES = 256  # the head runs once a column, so it must stay small
 
     def __init__(self, width: int, height: int, patch_width: int) -> None:
         super().__init__()
         self.height, self.patch_width = height, patch_width
-        self.inner = inner = min(width, 256)  # the head runs once a column, so it must stay small
-        self.byte_sizes = [min(8, height - top) for top in range(0, height, 8)]  # the last may have fewer pixels
-        self.encoder = nn.Sequential(nn.Linear(height * height, inner), nn.ReLU())  # of a window, for the GPT-2 too
-        self.from_window = nn.Linear(inner, inner)
-        self.from_state = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, inner))  # a pretrained state is large
-        self.places = nn.Parameter(torch.zeros(patch_width, inner))
-        self.mix = nn.Sequential(nn.ReLU(), nn.Linear(inner, inner), nn.ReLU())
-        self.to_bytes = nn.ModuleList(nn.Linear(inner, inner // 2) for _ in self.byte_sizes)
-        self.from_above = nn.ModuleList(nn.Embedding(256, inner // 2) for _ in self.byte_sizes[:-1])
-        self.outputs = nn.ModuleList(nn.Linear(inner // 2, 2**size) for size in self.byte_sizes)
+        self.features = D = min(width, self.MAX_FEATURES)
+        byte_sizes = [min(8, height - top) for top in range(0, height, 8)]  # the last may have fewer pixels
+        self.encoder = nn.Sequential(nn.Linear(height * height, D), nn.ReLU())
+        self.from_window = nn.Linear(D, D)
+        self.from_state = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, D))  # a pretrained state is large
+        self.places = nn.Parameter(torch.zeros(patch_width, D))  # an embedding of each column's position
+        self.mix = nn.Sequential(nn.ReLU(), nn.Linear(D, D), nn.ReLU())
+        self.to_bytes = nn.ModuleList(nn.Linear(D, D // 2) for _ in byte_sizes)
+        self.from_above = nn.ModuleList(nn.Embedding(256, D // 2) for _ in byte_sizes[:-1])
+        self.outputs = nn.ModuleList(nn.Linear(D // 2, 2**size) for size in byte_sizes)
         for table in self.from_above.parameters():
             nn.init.normal_(table, std=0.3)  # about the size of what it is added to
 
@@ -261,8 +206,10 @@ class ColumnHead(nn.Module):
             hidden = hidden + self.from_above[index](value)
         return self.outputs[len(above)](hidden.relu())
 
-    def loss(self, hidden: Tensor, before: Tensor, target: Tensor) -> Tensor:
-        """The exact negative log-likelihood, per pixel. `before` (B, T, W, D) encodes the window before each column."""
+    def loss(self, hidden: Tensor, encoded: Tensor, target: Tensor) -> Tensor:
+        """The exact negative log-likelihood, per pixel. `encoded` begins one patch before `target`."""
+        # A column is predicted from the window that ends one column earlier. What wraps lands in the unscored patch 0.
+        before = encoded.flatten(1, 2).roll(1, dims=1).view_as(encoded)[:, 1:]
         columns = self.mix(self.from_state(hidden)[:, :, None] + self.places + self.from_window(before))  # (B, T, W, D)
         pixels = target.long().unflatten(-1, (self.patch_width, self.height))  # (B, T, W, H)
         shifts = torch.arange(self.height, device=target.device) % 8
@@ -274,60 +221,220 @@ class ColumnHead(nn.Module):
             losses.append(F.cross_entropy(logits.flatten(0, 2), value.flatten(), reduction="none").view_as(value))
         return torch.cat(losses, dim=-1).sum(dim=-1) / target.shape[-1]
 
-    def predict(self, hidden: Tensor, window: Tensor, temperature: float) -> Tensor:
-        """Draw a patch (B, T, P) after each `window` (B, T, H * H), a byte at a time."""
-        state, drawn = self.from_state(hidden), []
+    def predict(self, hidden: Tensor, windows: Tensor, temperature: float) -> Tensor:
+        """Sample the patch (B, T, P) that follows each patch's last window, a byte at a time."""
+        state, window, drawn = self.from_state(hidden), windows[:, :, -1], []
         shifts = torch.arange(8, device=window.device)
         for place in self.places:
             column = self.mix(state + place + self.from_window(self.encoder(window)))
             values: list[Tensor] = []
-            for _ in self.byte_sizes:
-                values.append(_choose(self.logits(column, values), temperature))
+            for _ in self.outputs:
+                values.append(sample_index(self.logits(column, values), temperature))
             bits = (torch.stack(values, dim=-1)[..., None] >> shifts) & 1  # (B, T, bytes, 8)
             drawn.append(bits.flatten(-2)[..., : self.height].to(window.dtype))
             window = torch.cat([window[..., self.height :], drawn[-1]], dim=-1)
         return torch.cat(drawn, dim=-1)
 
 
-class ColumnGPT2(LatentGPT2):
-    """The GPT-2 reads the maximum of a patch's encoded windows.
-
-    One window ends at each column and the maximum ignores which, so a letter looks alike wherever it falls.
-    """
-
-    def __init__(self, backbone: Any, head: ColumnHead) -> None:
-        super().__init__(backbone, head, coder=None, size=head.inner, binary=True)
-
-    def forward(self, patches: Tensor) -> Tensor:
-        encoded = self.head.encoder(self.head.windows(patches))  # (B, T, W, D)
-        hidden = self.states(encoded.amax(dim=2)[:, :-1])
-        # A column is predicted from the window that ends one column earlier. What wraps lands in the unscored patch 0.
-        before = encoded.flatten(1, 2).roll(1, dims=1).view_as(encoded)
-        return self.head.loss(hidden, before[:, 1:], patches[:, 1:])
-
-    def predict(self, patches: Tensor, temperature: float = 0.0, cache: Any = None) -> Tensor:
-        """Windows reach back, so `patches` is always the whole strip. Those that `cache` has seen are passed over."""
-        seen = 0 if cache is None else cache.get_seq_length()
-        windows = self.head.windows(patches)[:, seen:]
-        hidden = self.states(self.head.encoder(windows).amax(dim=2), cache)
-        return self.head.predict(hidden, windows[:, :, -1], temperature)
-
-    def generate(self, prompt: Tensor, count: int, temperature: float) -> Tensor:
-        cache, strip = DynamicCache(), prompt
-        for _ in range(count):
-            patch = self.predict(strip, temperature, cache)[:, -1:]
-            strip = torch.cat([strip, patch], dim=1)
-        return strip[:, prompt.shape[1] :]
-
-
-def _choose(logits: Tensor, temperature: float) -> Tensor:
+def sample_index(logits: Tensor, temperature: float) -> Tensor:
     """A draw from softmax(logits / temperature), by Gumbel's trick, which also holds at a temperature of 0."""
     gumbel = -torch.empty_like(logits).exponential_().log()
     return (logits + temperature * gumbel).argmax(dim=-1)
 
 
-class Coder(nn.Module):
-    """An autoencoder of single patches. Its latents are normalised to mean 0 and variance 1."""
+# ---------------------------------------------------------------- The loss of a batch
+
+
+class Batch(NamedTuple):
+    strips: np.ndarray  # uint8 (B, T, P)
+    is_text: np.ndarray  # (B, T): false on padding, which stands only at the end and so needs no attention mask
+    weights: Tensor  # (B,): 1, or 0 on a dummy row, which gives a rank as many micro-batches as the others
+
+
+def batch_backward(wrapped: Any, batches: list[Batch], count: int, cfg: Config, world: World, scaler: Any) -> Tensor:
+    """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of that loss."""
+    wrapped.zero_grad(set_to_none=False)
+    total = torch.zeros((), device=world.device)
+    for batch in batches:
+        strips = common.to_device(batch.strips, world.device) / 255
+        weights = common.to_device(batch.is_text, world.device)[:, cfg.first_target :] * batch.weights[:, None]
+        with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last one
+            with world.autocast():
+                losses = wrapped(strips)  # (B, T - first_target)
+            loss = (losses * weights).sum() / count
+            scaler.scale(loss).backward()
+        total += loss.detach()
+    return total
+
+
+# ---------------------------------------------------------------- Training
+
+
+def main() -> None:
+    cfg = common.parse_flags(Config, __doc__)
+    if cfg.prompt is not None:
+        return continue_prompt(cfg)
+
+    # The data comes first, so that no rank times out while another prepares it.
+    cfg = stored_flags.restore(cfg)
+    check_flags(cfg)
+    stored_flags.remember(cfg)
+    saved = adopt_saved_model(cfg)  # the weights, font and geometry of an earlier stage, if there is one
+    renderer = build_renderer(cfg, saved)
+    source = open_source(cfg) if cfg.stage else None
+    train, valid = load_splits(cfg, renderer)
+    settle_defaults(cfg, source, train)
+
+    world = common.join_ranks(cfg.precision, tf32=cfg.head != "mixture")  # TF32 would blur that head's sums
+    stop, checkpoints = common.StopFlag(), open_checkpoints(cfg, renderer, train)
+    metric = Metric("valid_loss", "min", valid.digest) if valid else Metric("avg_train_loss", "min", None)
+    exports = Exports(cfg.output_dir, metric, checkpoints.progress)
+    alphabet = remember_alphabet(checkpoints.progress, saved, train)
+    recent_losses = checkpoints.progress.setdefault("recent_losses", [])  # without validation, these choose best/
+
+    model = model_for_training(cfg, source, saved, train, world)  # a LatentGPT2, or in stage 0 an Autoencoder
+    wrapped = common.replicate(model, world)
+    muon_layers = model.modules() if cfg.optim == "muon" else ()
+    # The loss is a mean over hundreds of pixels, so gradients are small, and the usual epsilon would damp many.
+    optimizers = common.adamw_and_muon(model, muon_layers, cfg.weight_decay, betas=(cfg.beta1, cfg.beta2), eps=1e-12)
+    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+    checkpoints.attach(model, optimizers, scaler)  # on a resume, this loads them
+    draw_map: Any = ThreadPoolExecutor(cfg.mp_workers).map if cfg.mp_workers else map
+
+    def load(step: int) -> tuple[list[Batch], int]:
+        """This rank's micro-batches, and the number of targets in the global batch."""
+        indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
+        mine = common.micro_batches(indices, cfg.micro_batch_size, world)
+        batches = draw_map(lambda part: Batch(*train.draw(part[0]), weights=part[1]), mine)
+        return list(batches), sum(train.record(index).patches - cfg.first_target for index in indices)
+
+    start, steps = checkpoints.step, cfg.max_steps
+    log = Log(cfg, world, start, steps, len(train or ()), cfg.exp_type)
+    if valid and (start == 0 or steps == 0):
+        log.evaluation(start, evaluate(model, train or valid, valid, start, cfg, world))
+    batches, count = load(start + 1) if start < steps else ([], 0)
+    for step in range(start + 1, steps + 1):
+        common.seed_step(cfg.seed, step, world.rank)
+        loss = batch_backward(wrapped, batches, count, cfg, world, scaler)
+        dist.all_reduce(loss)
+        batches, count = load(step + 1)  # the device is still busy, and the host first waits for it at .item()
+
+        for optimizer in optimizers:
+            scaler.unscale_(optimizer)
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.max_grad_norm or math.inf).item()
+        common.require_finite(step, grad_norm, scaler)
+        lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=cfg.lr / 10)
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            if math.isfinite(grad_norm):  # else fp16 overflowed, and every optimiser skips this step
+                scaler.step(optimizer)
+        scaler.update()
+
+        log.train(step, loss=loss.item(), grad_norm=grad_norm, lr=lr)
+        if cfg.best_save_freq and not valid:
+            recent_losses.append(loss.item())
+        best_is_due = common.due(step, cfg.best_save_freq, steps)
+        if best_is_due or common.due(step, cfg.eval_steps, steps):
+            scores = evaluate(model, train, valid, step, cfg, world)
+            if best_is_due and recent_losses:
+                scores["avg_train_loss"] = float(np.mean(recent_losses))
+                recent_losses.clear()
+            log.evaluation(step, scores)
+            if metric.name in scores and exports.is_best(scores[metric.name]):
+                export(model, source, renderer, alphabet, cfg, exports.writing("best", step))
+        if step < steps and stop.on_any_rank(world):
+            checkpoints.save(step, stopping=True)
+            return log.close()
+        if common.due(step, cfg.save_steps, steps):
+            checkpoints.save(step)
+    export(model, source, renderer, alphabet, cfg, exports.writing("final", max(start, steps)))
+    log.finish(exports)
+    stop.restore_handlers()
+
+
+# ======================================================================================================================
+# You may stop reading here. The rest is support: other heads, drawing and reading text, data, saved models, evaluation.
+# ======================================================================================================================
+
+# ---------------------------------------------------------------- The other heads, and the autoencoder
+
+
+def patch_loss(output: Tensor, target: Tensor, binary: bool) -> Tensor:
+    """The mean over a patch: cross-entropy of logits for binary pixels, else squared error."""
+    loss: Any = F.binary_cross_entropy_with_logits if binary else F.mse_loss
+    return loss(output.to(target.dtype), target, reduction="none").mean(dim=-1)
+
+
+class PatchHead(nn.Module):
+    """A head for which a patch is its own only window."""
+
+    def __init__(self, width: int, size: int, outputs: int) -> None:
+        super().__init__()
+        self.features, self.encoder, self.linear = size, nn.Identity(), nn.Linear(width, outputs)
+
+    def windows(self, patches: Tensor) -> Tensor:
+        return patches.unsqueeze(2)
+
+
+class PlainHead(PatchHead):
+    """Predicts each pixel, or each number of a latent, on its own."""
+
+    def __init__(self, width: int, size: int, binary: bool) -> None:
+        super().__init__(width, size, size)
+        self.binary = binary
+
+    def start_from(self, data: Tensor) -> None:
+        """Begin by predicting the mean of sample patches (N, Z)."""
+        self.linear.weight.zero_()
+        self.linear.bias.copy_(data.mean(0).logit(1e-4) if self.binary else data.mean(0))
+
+    def loss(self, hidden: Tensor, encoded: Tensor, target: Tensor) -> Tensor:
+        return patch_loss(self.linear(hidden), encoded[:, 1:, 0], self.binary)
+
+    def predict(self, hidden: Tensor, windows: Tensor, temperature: float) -> Tensor:
+        return self.linear(hidden).sigmoid() if self.binary else self.linear(hidden)
+
+
+class MixtureHead(PatchHead):
+    """p(patch) = sum over k of weight_k(hidden) * product over pixels of Bernoulli(pixel | template_k)."""
+
+    GAIN = 10.0  # templates have to reach logits near ±10, at the learning rate of weights that are near 0.02
+
+    def __init__(self, width: int, size: int, templates: int) -> None:
+        super().__init__(width, size, templates)
+        self.templates = nn.Parameter(torch.zeros(templates, size))
+
+    def start_from(self, data: Tensor) -> None:
+        """Begin with distinct sample patches (N, P). From noise, one template would win all, and the rest not learn."""
+        _, first_of_each = np.unique(np.packbits(data.numpy() > 0.5, axis=1), axis=0, return_index=True)
+        chosen = np.resize(np.sort(first_of_each), len(self.templates))  # if there are too few, they repeat
+        self.templates.copy_(data[chosen] - 0.5)
+
+    def start_from_glyphs(self, glyphs: Tensor) -> None:
+        """A template for each glyph (N, P). The rest are their mean, which bounds the loss of an unseen character."""
+        self.templates[:] = glyphs.mean(dim=0)
+        self.templates[: len(glyphs)] = glyphs
+        self.templates.logit_(1e-4).div_(self.GAIN)
+
+    def loss(self, hidden: Tensor, encoded: Tensor, target: Tensor) -> Tensor:
+        """The exact negative log-likelihood, per pixel."""
+        log_weights = self.linear(hidden).to(target.dtype).log_softmax(dim=-1)  # (B, T, K)
+        logits = self.GAIN * self.templates  # (K, P)
+        # A pixel x has the log-probability x * logit - softplus(logit). The two sums nearly cancel, so they need fp32.
+        with torch.autocast(target.device.type, enabled=False):
+            log_fits = target @ logits.T - F.softplus(logits).sum(dim=1)  # (B, T, K)
+        joint = log_weights + log_fits
+        # Terms below e^-60 change no sum, but as denormal numbers they would slow a CPU's backward pass many times.
+        floor = joint.detach().amax(dim=-1, keepdim=True) - 60
+        return -joint.maximum(floor).logsumexp(dim=-1) / target.shape[-1]
+
+    def predict(self, hidden: Tensor, windows: Tensor, temperature: float) -> Tensor:
+        return (self.GAIN * self.templates[sample_index(self.linear(hidden), temperature)]).sigmoid()
+
+
+class Autoencoder(nn.Module):
+    """Of single patches. Its latents are normalised to mean 0 and variance 1."""
 
     def __init__(self, pixels: int, latent: int, binary: bool, in_half: bool = False) -> None:
         super().__init__()
@@ -350,143 +457,58 @@ class Coder(nn.Module):
         return self.decoder(latents).sigmoid() if self.binary else self.decoder(latents)
 
 
-# ---------------------------------------------------------------- The loss of a batch
-
-
-class Batch(NamedTuple):
-    strips: np.ndarray  # uint8 (B, T, P)
-    is_text: np.ndarray  # (B, T): false on padding
-    weights: Tensor  # (B,): 1, or 0 on a filler row, which gives a rank as many passes as the others
-
-
-def batch_backward(wrapped: Any, batches: list[Batch], count: int, cfg: Config, world: World, scaler: Any) -> Tensor:
-    """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of that loss."""
-    wrapped.zero_grad(set_to_none=False)
-    part = torch.zeros((), device=world.device)
-    for batch in batches:
-        strips = common.to_device(batch.strips, world.device) / 255
-        is_text = common.to_device(batch.is_text, world.device)
-        weights = is_text[:, cfg.first_target :] * batch.weights[:, None]
-        with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last pass
-            with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
-                losses = wrapped(strips)  # (B, T - first_target)
-            loss = (losses * weights).sum() / count
-            scaler.scale(loss).backward()
-        part += loss.detach()
-    return part
-
-
-# ---------------------------------------------------------------- Training
-
-
-def main() -> None:
-    # The data comes first, so that no rank times out while another prepares it.
-    cfg = common.parse_flags(Config, __doc__)
-    saved = adopt_earlier_stage(cfg)  # the weights, font and geometry that this stage builds on, if any
-    renderer = build_renderer(cfg, saved)
-    if cfg.prompt is not None:
-        return continue_prompt(cfg, renderer, saved)
-    config = None if cfg.trains_coder else backbone_config(cfg, saved)
-    train, valid = _load_splits(cfg, renderer)
-
-    # The run. In stage 0 the model is a Coder, and otherwise a LatentGPT2.
-    world = common.join_ranks(cfg, tf32=cfg.head != "mixture")  # TF32 would blur the mixture's cancelling sums
-    stop = common.StopFlag()
-    checkpoints = _open_run(cfg, world, renderer, saved, train, valid)
-    alphabet = _alphabet_of_run(cfg, checkpoints, saved, train)
-    model = _model_for_training(cfg, config, world, renderer, saved, train)
-    wrapped = common.replicate(model, world)
-    parameters = [p for p in model.parameters() if p.requires_grad]
-    # The loss is a mean over hundreds of pixels, so gradients are small, and the usual epsilon would damp many.
-    optimizers = common.adamw_and_muon(model, cfg, world, model.modules() if cfg.optim == "muon" else (), eps=1e-12)
-    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    checkpoints.attach(model, optimizers, scaler)  # on a resume, this loads them
-
-    # The loop.
-    start, steps = checkpoints.step, cfg.max_steps
-    log = common.Log(cfg, world, start, steps, name=cfg.exp_type)
-    recent_losses = checkpoints.progress.setdefault("recent_losses", [])  # without validation, these judge best/
-    draw = partial(training_batches, train, cfg=cfg, world=world)  # from a step to this rank's micro-batches
-    drawn = ahead(draw, range(start + 1, steps + 1), cfg.mp_workers)
-    upcoming: Any = next(drawn, None)  # batches are built one step ahead
-    if valid and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(model, train or valid, valid, start, cfg, world))
-    for step in range(start + 1, steps + 1):
-        common.seed_step(cfg.seed, step, world.rank)
-        batches, count = upcoming
-        loss = batch_backward(wrapped, batches, count, cfg, world, scaler)
-        dist.all_reduce(loss)
-        upcoming = next(drawn, None)  # the device is still busy, and the host first waits for it at .item()
-
-        for optimizer in optimizers:
-            scaler.unscale_(optimizer)
-        grad_norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf).item()
-        common.require_finite(step, grad_norm, scaler)
-        lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=cfg.lr / 10)
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr
-            if math.isfinite(grad_norm):  # after an overflow in fp16, both optimisers must skip the step
-                scaler.step(optimizer)
-        scaler.update()
-
-        log.train(step, loss=loss.item(), grad_norm=grad_norm, lr=lr)
-        best_is_due = cfg.best_save_freq and common.due(step, cfg.best_save_freq, steps)
-        if valid and (best_is_due or common.due(step, cfg.eval_steps, steps)):
-            scores = evaluate(model, train, valid, step, cfg, world)
-            log.evaluation(step, scores)
-            if checkpoints.improved(scores["valid_loss"]):
-                export(model, renderer, alphabet, cfg, "best")
-        if cfg.best_save_freq and not valid:
-            recent_losses.append(loss.item())
-            if best_is_due:
-                if checkpoints.improved(float(np.mean(recent_losses))):
-                    export(model, renderer, alphabet, cfg, "best")
-                recent_losses.clear()
-        if step < steps and stop.on_any_rank(world):
-            checkpoints.save(step, stopping=True)
-            return log.close(finished=False)
-        if common.due(step, cfg.save_steps, steps):
-            checkpoints.save(step)
-    export(model, renderer, alphabet, cfg, "final")
-    log.close(finished=True)
-
-
-# ======================================================================================================================
-# You may stop reading here. The rest is support: drawing and reading text, data, saved models, evaluation and writing.
-# ======================================================================================================================
-
 # ---------------------------------------------------------------- Drawing and reading, with Pillow and numpy alone
 
 # Letters of these scripts change shape with their neighbours, so they are drawn a word at a time.
 SHAPED = "\u0590-\u109f\u1100-\u11ff\u1780-\u18af\u1900-\u1cff\u200c\u200d\ua800-\uabff\ufb1d-\ufdff\ufe70-\ufefc"
-ACCENTS = "\u0300-\u036f"
-NEEDS_SHAPING, UNIT = re.compile(f"[{SHAPED}{ACCENTS}]"), re.compile(f"[{SHAPED}]{{1,80}}|.[{ACCENTS}]{{0,8}}")
+# Besides combining marks, these belong to the character before them: joiners, some vowels, and skin tones.
+EXTENDERS = "\u200c\u200d\u0e33\u0eb3\u1160-\u11ff\uff9e\uff9f\U0001f3fb-\U0001f3ff"
+SELECTORS = "\ufe00-\ufe0f\U000e0100-\U000e01ef"  # they choose a form of the character before them
+VIRAMA = 9  # the combining class of the marks that join two consonants
 UNREADABLE = "\ufffd"
-_SELECTORS = re.compile("[\ufe00-\ufe0f\U000e0100-\U000e01ef]")  # they choose a form of the character before them
 
 
+@lru_cache(maxsize=100_000)
+def extends_cluster(character: str) -> bool:
+    is_mark = unicodedata.category(character).startswith("M") and not re.match(f"[{SELECTORS}]", character)
+    return bool(is_mark or re.match(f"[{EXTENDERS}]", character))
+
+
+@lru_cache(maxsize=100_000)
+def needs_shaping(character: str) -> bool:
+    return bool(extends_cluster(character) or re.match(f"[{SHAPED}]", character))
+
+
+def shaping_units(text: str) -> list[str]:
+    """What is drawn in one piece: a word of a shaped script, or else a character. No cut falls inside a cluster."""
+    units, is_linked = [""], True
+    for part in re.findall(f"[{SHAPED}]{{1,80}}|.", text):  # a script without spaces has to be cut somewhere
+        if is_linked and not part.isspace() or extends_cluster(part[0]):
+            units[-1] += part
+        else:
+            units.append(part)
+        is_linked = part[-1] == "\u200d" or unicodedata.combining(part[-1]) == VIRAMA
+    return units
+
+
+@dataclass
 class Renderer:
-    """Draws text `height` pixels high. Pixels are bytes, column by column, so to draw is to join cached glyphs.
+    """Draws text `height` pixels high. Pixels are bytes, column by column, so to draw is to join cached glyphs."""
 
-    With `whole_glyphs`, a glyph that is too tall is squeezed and not cut, and variation selectors are not drawn.
-    """
+    font_bytes: bytes
+    size: float
+    height: int
+    patch_width: int
+    binary: bool = False
+    monospace: bool = False
+    whole_glyphs: bool = True  # a glyph that is too tall is squeezed and not cut, and variation selectors are not drawn
 
-    def __init__(
-        self,
-        font: bytes,
-        size: float,
-        height: int,
-        patch_width: int,
-        binary: bool = False,
-        monospace: bool = False,
-        whole_glyphs: bool = False,
-    ) -> None:
-        self.font_bytes, self.font = font, ImageFont.truetype(io.BytesIO(font), size)
-        self.height, self.patch_width, self.binary, self.monospace = height, patch_width, binary, monospace
-        self.patch_pixels, self.whole_glyphs = height * patch_width, whole_glyphs
+    def __post_init__(self) -> None:
+        self.font = ImageFont.truetype(io.BytesIO(self.font_bytes), self.size)
+        self.patch_pixels = self.height * self.patch_width
+        self.separator = b"\xff" * self.patch_pixels
         _, top, _, bottom = self.font.getbbox("Hbgy|中", anchor="ls")
-        self.baseline = round((height - top - bottom) / 2)
+        self.baseline = round((self.height - top - bottom) / 2)
         self.pinned: dict[str, bytes] = {}  # glyphs as a saved model saw them, whatever FreeType would draw today
         self.glyph = lru_cache(maxsize=100_000)(lambda unit: self.pinned.get(unit) or self.draw_unit(unit))
 
@@ -504,17 +526,17 @@ class Renderer:
             image = image.resize((min(image.width, self.patch_width), self.height), Image.Resampling.BOX)
             margin = (self.patch_width - image.width) // 2
             image = image.crop((-margin, 0, self.patch_width - margin, self.height))
-        return self._to_bytes(np.asarray(image).T)
+        return self.to_bytes(np.asarray(image).T)
 
-    def _to_bytes(self, columns: np.ndarray) -> bytes:
+    def to_bytes(self, columns: np.ndarray) -> bytes:
         return ((columns > 100) * np.uint8(255) if self.binary else columns).tobytes()
 
-    def _visible(self, text: str) -> str:
-        return _SELECTORS.sub("", text) if self.whole_glyphs else text
+    def visible(self, text: str) -> str:
+        return re.sub(f"[{SELECTORS}]", "", text) if self.whole_glyphs else text
 
     def units(self, text: str) -> Sequence[str]:
-        text = self._visible(text)
-        return text if self.monospace or not NEEDS_SHAPING.search(text) else UNIT.findall(text)
+        text = self.visible(text)
+        return text if self.monospace or not any(map(needs_shaping, set(text))) else shaping_units(text)
 
     def draw(self, text: str) -> bytes:
         return b"".join(map(self.glyph, self.units(text)))
@@ -523,7 +545,7 @@ class Renderer:
         """uint8 (T, P), less the first `skip` bytes. A line break ends a patch, and adds the solid separator."""
         drawn = [self.draw(document) for document in text.split("\n")]
         drawn[0] = drawn[0][skip:]
-        strip = (b"\xff" * self.patch_pixels).join(part + bytes(-len(part) % self.patch_pixels) for part in drawn)
+        strip = self.separator.join(part + bytes(-len(part) % self.patch_pixels) for part in drawn)
         return np.frombuffer(strip, np.uint8).reshape(-1, self.patch_pixels)
 
     def missing(self, characters: Iterable[str]) -> list[str]:
@@ -537,18 +559,18 @@ class Reader:
     """Reads a strip as the row of glyphs that matches it best. Of characters that look the same, the first is taken."""
 
     def __init__(self, renderer: Renderer, alphabet: str) -> None:
-        self.height, self.monospace = renderer.height, renderer.monospace
+        self.monospace = renderer.monospace
+        self.step = renderer.patch_pixels if self.monospace else renderer.height  # a glyph may start every so many
         inked = [c for c in alphabet if c != "\n" and any(renderer.draw(c))]  # the others would be read into any gap
-        drawn = {renderer.draw(c): c for c in reversed([" ", *inked])}
-        drawn[b"\xff" * renderer.patch_pixels] = "\n"
+        drawn = {renderer.draw(c): c for c in reversed([" ", *inked])} | {renderer.separator: "\n"}
         if not self.monospace:
-            drawn[bytes(self.height)] = ""  # one blank column, so that glyphs can fill a strip of any length
+            drawn[bytes(self.step)] = ""  # one blank column, so that glyphs can fill a strip of any length
         self.alphabet = list(drawn.values())
-        self.widths = np.array([len(glyph) // self.height for glyph in drawn])
-        padded = [glyph.ljust(self.widths.max() * self.height, b"\0") for glyph in drawn]
-        self.glyphs = np.stack([np.frombuffer(glyph, np.uint8) for glyph in padded]) / 255
-        numbers = {ink: number for number, ink in enumerate(padded)}
-        self._inks = np.array([numbers[ink] for ink in padded])  # equal where glyphs differ only in their width
+        self.widths = np.array([len(glyph) // self.step for glyph in drawn])  # in steps
+        padded = [list(glyph.ljust(self.widths.max() * self.step, b"\0")) for glyph in drawn]
+        self.glyphs = np.array(padded) / 255
+        self.energies = (self.glyphs**2).sum(axis=1)
+        _, self.inks = np.unique(self.glyphs, axis=0, return_inverse=True)  # equal where only the widths differ
 
     def read(self, patches: np.ndarray, cut_start: bool = False, cut_end: bool = False) -> str:
         """Patches (T, P) from 0 to 1. A cell that is not much nearer to its glyph than to any other is unreadable.
@@ -557,49 +579,43 @@ class Reader:
         """
         if len(patches) == 0:
             return ""
+        size = self.glyphs.shape[1]
+        ahead = np.lib.stride_tricks.sliding_window_view(np.pad(patches.ravel(), (0, size - 1)), size)[:: self.step]
+        starts, chosen = self._best_row(ahead)
         if self.monospace:
-            return self._spell(patches, self._distances(patches).argmin(axis=1))
-        columns, widest = patches.reshape(-1, self.height), self.widths.max()
-        padded = np.pad(columns, ((0, widest - 1), (0, 0))).ravel()
-        ahead = np.lib.stride_tricks.sliding_window_view(padded, widest * self.height)[:: self.height]
-        chosen = self._best_row(ahead)
-        starts = self.widths[chosen].cumsum() - self.widths[chosen]
-        cells = ahead[starts] * (np.arange(ahead.shape[1]) < self.widths[chosen, None] * self.height)
-        first, last = (widest if cut_start else 0), len(columns) - (widest if cut_end else 0)
-        kept = (first <= starts) & (starts < last)
+            return self._spell(ahead, chosen)
+        cells, widest = ahead[starts] * (np.arange(size) < self.widths[chosen, None] * self.step), self.widths.max()
+        kept = (starts >= (widest if cut_start else 0)) & (starts < len(ahead) - (widest if cut_end else 0))
         return re.sub(r" +(?=\n|\Z)", "", self._spell(cells[kept], chosen[kept]))  # blanks there only fill a patch
 
     def _best_row(self, ahead: np.ndarray) -> np.ndarray:
-        """The glyphs that fill a strip with the least squared error. `ahead` holds the pixels from each column on."""
+        """The starts and the glyphs that fill a strip with the least squared error, given its pixels from each step."""
         # A glyph's gain is the error that it removes. The small toll makes one wide glyph beat two with the same ink.
-        gains = 2 * ahead @ self.glyphs.T - (self.glyphs**2).sum(axis=1) - 0.01  # (columns, glyphs)
+        gains = 2 * ahead @ self.glyphs.T - self.energies - 0.01  # (steps, glyphs)
         length = len(ahead)
-        best = np.full(length + self.widths.max(), -np.inf)  # the most that can be gained from each column on
+        best = np.full(length + self.widths.max(), -np.inf)  # the most that can be gained from each step on
         best[length] = 0
-        first_glyph = np.zeros(length, int)
         for start in reversed(range(length)):
-            totals = gains[start] + best[start + self.widths]
-            first_glyph[start], best[start] = totals.argmax(), totals.max()
+            gains[start] += best[start + self.widths]
+            best[start] = gains[start].max()
         row, start = [], 0
         while start < length:
-            row.append(first_glyph[start])
-            start += self.widths[row[-1]]
-        return np.array(row)
-
-    def _distances(self, cells: np.ndarray) -> np.ndarray:
-        return (cells**2).sum(1)[:, None] - 2 * cells @ self.glyphs.T + (self.glyphs**2).sum(1)
+            glyph = gains[start].argmax()
+            row.append((start, glyph))
+            start += self.widths[glyph]
+        return np.transpose(row)
 
     def _spell(self, cells: np.ndarray, chosen: np.ndarray) -> str:
-        distances = self._distances(cells)  # (cells, glyphs)
+        distances = (cells**2).sum(axis=1)[:, None] - 2 * cells @ self.glyphs.T + self.energies  # (cells, glyphs)
         own = distances[np.arange(len(cells)), chosen]
-        rival = np.where(self._inks[chosen, None] == self._inks, np.inf, distances).min(axis=1)
+        rival = np.where(self.inks[chosen, None] == self.inks, np.inf, distances).min(axis=1)
         return "".join(self.alphabet[i] if ok else UNREADABLE for i, ok in zip(chosen, own < rival / 3, strict=True))
 
 
 def build_reader(renderer: Renderer, alphabet: str) -> Reader | None:
     """`alphabet` starts with the most frequent characters. There is no reader for a script that is drawn by words."""
-    shaped = len(NEEDS_SHAPING.findall(alphabet[:10])) > 5
-    return None if shaped and not renderer.monospace else Reader(renderer, alphabet)
+    is_shaped = sum(map(needs_shaping, alphabet[:10])) > 5
+    return None if is_shaped and not renderer.monospace else Reader(renderer, alphabet)
 
 
 # ---------------------------------------------------------------- Data
@@ -614,56 +630,48 @@ def clean(text: str) -> str:
     return re.sub(r"\s{2,}|[^\S ]", " ", text).strip()
 
 
-def corpus_text(files: list[Path], encoding: str, columns: common.Columns | None = None) -> Iterator[str]:
+def corpus_text(files: list[Path], columns: Columns) -> Iterator[str]:
     """The text in pieces, with a lone line break after each row or paragraph."""
-    columns = columns or common.Columns()
     for path in files:
-        rows, inside = columns.holds_rows(path, encoding), False
-        if rows:
-            texts = (common.text_field(where, row) for where, row in columns.rows(path, encoding))
-        else:
-            texts = (line for _, line in common.read_lines(path, encoding))
-        for text in map(clean, texts):
-            if text:
-                yield f" {text}" if inside else text  # a space joins the lines of a paragraph
-                inside = True
-            if inside and (rows or not text):
+        if readers.holds_rows(path, columns.encoding):
+            for text in filter(None, map(clean, columns.texts(path))):
+                yield from (text, "\n")
+            continue
+        lines = (clean(line) for _, line in readers.read_lines(path, columns.encoding))
+        for is_text, paragraph in itertools.groupby(lines, bool):
+            if is_text:
+                yield next(paragraph)
+                yield from (f" {line}" for line in paragraph)
                 yield "\n"
-                inside = False
-        if inside:
-            yield "\n"
 
 
-class _Record(NamedTuple):
-    """What it takes to draw a strip again. It is stored as two int32, then UTF-8."""
-
-    skip: int  # bytes of the first glyphs that lie before the strip
-    patches: int
-    text: str
-
-    def to_array(self) -> np.ndarray:
-        header = np.array([self.skip, self.patches], np.int32)
-        return np.frombuffer(header.tobytes() + self.text.encode(), np.uint8)
-
-    @classmethod
-    def from_array(cls, array: np.ndarray) -> "_Record":
-        skip, patches = np.frombuffer(array[:8].tobytes(), np.int32).tolist()
-        return cls(skip, patches, array[8:].tobytes().decode())
-
-
-def pack(texts: Iterable[str], renderer: Renderer, length: int, counts: Counter[str]) -> Iterator[np.ndarray]:
-    """Cut the endless strip every `length` patches, and yield the stored record of each part.
-
-    `counts` gets the characters, and the words with a space before them.
-    """
-    P = renderer.patch_pixels
-    text, skip, filled = "", 0, 0  # the strip so far, with `filled` bytes of pixels
-    for piece in texts:
-        counts.update(piece)
-        for part in common.text_parts(piece):
+def tallied(texts: Iterable[str], counts: Counter[str]) -> Iterator[str]:
+    """Pass `texts` on. `counts` gets their characters, and their words with a space in front."""
+    for text in texts:
+        counts.update(text)
+        for part in cache.text_parts(text):
             if len(counts) < 200_000:
                 words = (word[:40].strip(PUNCTUATION) for word in part.lower().split())
                 counts.update(f" {word}" for word in words if word)
+        yield text
+
+
+class Record(NamedTuple):
+    """What it takes to draw a strip again. It is stored as two int32, then UTF-8."""
+
+    skip: int  # bytes of the first glyphs that lie before the strip
+    patches: int  # only the corpus's last strip is short
+    text: str
+
+    def to_array(self) -> np.ndarray:
+        return np.frombuffer(struct.pack("ii", self.skip, self.patches) + self.text.encode(), np.uint8)
+
+
+def pack(texts: Iterable[str], renderer: Renderer, length: int) -> Iterator[Record]:
+    """Cut the endless strip every `length` patches."""
+    P = renderer.patch_pixels
+    text, skip, filled = "", 0, 0  # the strip so far, with `filled` bytes of pixels
+    for piece in texts:
         if piece == "\n":  # blank up to the end of the patch, then the separator
             parts: Iterable[tuple[str, int]] = [("", -filled % P), ("\n", P)]
         else:
@@ -672,54 +680,43 @@ def pack(texts: Iterable[str], renderer: Renderer, length: int, counts: Counter[
         for run, size in parts:
             text, filled = text + run, filled + size
             while filled >= length * P:
-                yield _Record(skip, length, text).to_array()
+                yield Record(skip, length, text)
                 filled -= length * P
                 text, skip = (run, size - filled) if filled else ("", 0)
     if filled > P:
-        yield _Record(skip, math.ceil(filled / P), text).to_array()
+        yield Record(skip, math.ceil(filled / P), text)
 
 
-class Strips(common.Cache):
+class Strips(cache.Cache):
     """A corpus as strips of --max_seq_length patches, drawn when they are asked for."""
 
-    def __init__(self, paths: list[str], flag_name: str, renderer: Renderer, cfg: Config) -> None:
+    def __init__(self, files: list[Path], renderer: Renderer, cfg: Config) -> None:
         self.renderer, self.length = renderer, cfg.max_seq_length
-        counts, columns = Counter[str](), common.Columns(cfg.fields)
-        files = common.text_files(cfg, paths, flag_name, columns)
-        settings = [getattr(cfg, name) for name in DRAWING]
-        pillow = Image.__version__, features.check("raqm")
-        drawing = renderer.font_bytes, renderer.pinned, renderer.whole_glyphs, settings
-        key = ("strips and words", *drawing, self.length, *pillow)
-        texts = map(renderer._visible, corpus_text(files, cfg.encoding, columns))
-        records = pack(texts, renderer, self.length, counts)
-        super().__init__(cfg, files, key, np.uint8, records, counts, columns)
-        require(len(self), f"{flag_name}: {files[0]} holds no text")
-        self._frequencies = characters = {c: count for c, count in self.counts.most_common() if len(c) == 1}
+        counts, columns = Counter[str](), Columns(cfg.fields, cfg.encoding)
+        texts = tallied(map(renderer.visible, corpus_text(files, columns)), counts)
+        arrays = map(Record.to_array, pack(texts, renderer, self.length))
+        key = (renderer, renderer.pinned, self.length, Image.__version__, features.check("raqm"))
+        super().__init__(cfg.cache_dir, files, key, np.uint8, arrays, columns, counts)
+        require(len(self), f"{files[0]} holds no text")
+        self.characters = Counter({c: count for c, count in self.counts.most_common() if len(c) == 1})
         self.words = {word[1:] for word in self.counts if len(word) > 1}
-        self.characters = sum(characters.values())
-        self._pixels = ((len(self) - 1) * self.length + self.count(len(self) - 1)) * renderer.patch_pixels
-        missing = renderer.missing(characters)
-        self.alphabet = "".join(c for c in characters if c not in missing and c != "\n")
-        share = sum(characters[c] for c in missing) / self.characters
-        self.summary = f"{self.characters:,} characters, {share:.2%} not in the font; nothing is truncated"
-        if missing:
-            named = ", ".join(f"{c!r} x {characters[c]:,}" for c in missing[:10])
-            problem = f"{flag_name}: the font lacks {len(missing):,} characters, {share:.2%} of the text ({named})"
-            cure = "give a --font_file that has them" + (", to a new model" if renderer.pinned else "")
-            require(share <= cfg.max_missing_share, f"{problem}; {cure}")
-            say(f"notice: {problem}")
-        shaped = sum(count for c, count in characters.items() if NEEDS_SHAPING.match(c)) / self.characters
-        can_shape = cfg.monospace or features.check("raqm") or shaped <= cfg.max_missing_share
-        require(can_shape, f"{flag_name}: this script needs shaping, and Pillow has no Raqm; install libfribidi")
+        self.missing = renderer.missing(self.characters)
+        self.alphabet = "".join(c for c in self.characters if c not in self.missing and c != "\n")
+        patches = (len(self) - 1) * self.length + self.record(len(self) - 1).patches
+        self.pixels_per_char = patches * renderer.patch_pixels / self.characters.total()
 
-    def count(self, index: int) -> int:
-        """The patches of a strip. Only the corpus's last is short."""
-        return _Record.from_array(self[index]).patches
+    def fraction(self, characters: Iterable[str]) -> float:
+        """How much of the text they are."""
+        return sum(self.characters[c] for c in characters) / self.characters.total()
+
+    def record(self, index: int) -> Record:
+        skip, patches = struct.unpack_from("ii", self[index].data)
+        return Record(skip, patches, self[index][8:].tobytes().decode())
 
     def draw(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """uint8 patches (B, T, P), and which of them are text and not padding (B, T)."""
         strips = np.zeros((len(indices), self.length, self.renderer.patch_pixels), np.uint8)
-        records = [_Record.from_array(self[index]) for index in indices]
+        records = list(map(self.record, indices))
         for strip, record in zip(strips, records, strict=True):
             patches = self.renderer.patches(record.text, record.skip)
             strip[: len(patches)] = patches[: self.length]
@@ -732,47 +729,35 @@ class Strips(common.Cache):
         return torch.from_numpy(strips[is_text]) / 255
 
 
-def training_batches(train: Strips, step: int, cfg: Config, world: World) -> tuple[list[Batch], int]:
-    """This rank's micro-batches, and the number of targets in the global batch."""
-    indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
-    shares = common.micro_batches(indices, cfg.micro_batch_size, world)
-    count = sum(train.count(index) - cfg.first_target for index in indices)
-    return [Batch(*train.draw(share), weights) for share, weights in shares], count
+def load_strips(paths: list[str], flag_name: str, held_out: list[str], renderer: Renderer, cfg: Config) -> Strips:
+    """Report how the text was read, and refuse it if it cannot be drawn."""
+    strips = Strips(data_files(paths, flag_name, valid_data=held_out), renderer, cfg)
+    lacking = strips.fraction(strips.missing)
+    named = ", ".join(f"{c!r} x {strips.characters[c]:,}" for c in strips.missing[:10]) or "none"
+    facts = f"{strips.characters.total():,} characters, of which the font lacks {lacking:.2%} ({named})"
+    require(lacking <= cfg.max_missing_share, f"{flag_name}: {facts}; give a new model a --font_file that has them")
+    is_shaped = not cfg.monospace and strips.fraction(filter(needs_shaping, strips.characters)) > cfg.max_missing_share
+    require(features.check("raqm") or not is_shaped, f"{flag_name}: Pillow cannot shape this script; install FriBiDi")
+    strips.report(flag_name, f"{facts}, in strips of {strips.length} patches", repr(strips.record(0).text[:200]))
+    return strips
 
 
-def ahead(function: Callable[[int], Any], steps: range, workers: int) -> Iterator[Any]:
-    """map(function, steps), kept `workers` steps ahead. Threads will do: drawing is mostly copying."""
-    with ThreadPoolExecutor(workers or 1) as pool:
-        pending: deque[Any] = deque()
-        for step in steps:
-            pending.append(pool.submit(function, step))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
-def _load_splits(cfg: Config, renderer: Renderer) -> tuple[Any, Strips | None]:
-    """An export needs training strips only for its baselines or, in format 1, its alphabet, and can do without."""
-
-    def load(paths: list[str], flag_name: str) -> Strips:
-        strips = Strips(paths, flag_name, renderer, cfg)
-        strips.report(flag_name, strips.summary, repr(_Record.from_array(strips[0]).text[:200]))
-        return strips
-
-    common.use_sample(cfg, "prose", common.sample_prose())
-    is_of_use = (cfg.valid_data or cfg.is_format_1) and all(map(os.path.exists, cfg.train_data))
-    train = load(cfg.train_data, "--train_data") if is_of_use or not cfg.only_exports else None
-    if not cfg.valid_data:
-        return train, None
-    valid = load(cfg.valid_data, "--valid_data")
-    valid.keep(cfg.max_valid_samples)
-    if train is None:
-        say("notice: --train_data is gone, so the baselines and real words are those of --valid_data")
+def load_splits(cfg: Config, renderer: Renderer) -> tuple[Any, Any]:
+    train_paths, valid_paths = sample.data_paths(cfg, "prose", sample.prose())
+    train = valid = None
+    if cfg.only_exports and not all(map(os.path.exists, train_paths)):
+        say("notice: --train_data is gone, so any baselines and real words are those of --valid_data")
+    else:
+        train = load_strips(train_paths, "--train_data", valid_paths, renderer, cfg)
+        if cfg.train_data:
+            train.columns.require_used()
+    if valid_paths:
+        valid = load_strips(valid_paths, "--valid_data", [], renderer, cfg)
+        valid.keep(cfg.max_valid_samples)
     return train, valid
 
 
-# ---------------------------------------------------------------- Models, new and saved
+# ---------------------------------------------------------------- Saved models
 
 
 class Saved(NamedTuple):
@@ -785,73 +770,80 @@ class Saved(NamedTuple):
     weights: dict[str, Tensor] = {}  # all but the backbone's
     glyphs: dict[str, Tensor] = {}
     font: bytes = b""
-    whole_glyphs: bool = False  # format 1 lacks it, and cut glyphs that were too tall
 
     @property
     def has_coder(self) -> bool:
-        return any(name.startswith("coder.") for name in self.weights)
+        return "coder.encoder.0.weight" in self.weights
 
 
 @common.on_rank_zero
-def export(model: Coder | LatentGPT2, renderer: Renderer, alphabet: str, cfg: Config, name: str) -> None:
-    """The backbone as a Hugging Face folder, and beside it all else that writing needs."""
-    settings = [*DRAWING, "latent_dim"] + ([] if cfg.trains_coder else ["head", "templates"])
-    about = {"format": common.FORMAT, "stage": cfg.stage, "strip": cfg.max_seq_length, "alphabet": alphabet}
-    about |= {"whole_glyphs": renderer.whole_glyphs, "flags": {key: getattr(cfg, key) for key in settings}}
-    weights = model.state_dict(prefix="coder." if cfg.trains_coder else "")
+def export(model: Any, source: Any, renderer: Renderer, alphabet: str, cfg: Config, destination: Any) -> None:
+    """The backbone as a Hugging Face folder, and beside it all else that generation needs."""
+    names = (*DRAWING, "latent_dim", "head", "templates") if cfg.stage else (*DRAWING, "latent_dim")
+    about = {"format": FORMAT, "stage": cfg.stage, "strip": cfg.max_seq_length, "alphabet": alphabet}
+    about |= {"whole_glyphs": cfg.whole_glyphs, "flags": {name: getattr(cfg, name) for name in names}}
+    weights = model.state_dict(prefix="" if cfg.stage else "coder.")
     tensors = {
-        "weights": {key: weight.cpu() for key, weight in weights.items() if not key.startswith("backbone.")},
-        "glyphs": {c: torch.frombuffer(bytearray(renderer.glyph(c)), dtype=torch.uint8) for c in alphabet},
+        "weights": {name: weight.cpu() for name, weight in weights.items() if not name.startswith("backbone.")},
+        "glyphs": {c: as_tensor(renderer.glyph(c)) for c in alphabet},
     }
-    with common.whole_folder(Path(cfg.output_dir, name)) as folder:
-        if isinstance(model, LatentGPT2):
-            common.save_model(model.backbone, None, cfg, folder)
+    with destination as folder:
+        if source:
+            source.export(model.backbone, folder)
         torch.save(tensors, folder / "pixels.pt")
         (folder / "pixels.json").write_text(json.dumps(about))
         (folder / "font.ttf").write_bytes(renderer.font_bytes)
 
 
+def as_tensor(pixels: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(pixels), dtype=torch.uint8)
+
+
 def read_saved(folder: str) -> Saved:
-    common.require_whole(folder)
-    if not Path(folder, "pixels.json").exists():
+    disk.require_complete(folder)
+    if not (about := disk.read_json(Path(folder, "pixels.json"))):
         return Saved()
     with common.or_fail(Exception, f"{folder} is damaged or incomplete", "copy all of it again"):
-        about = json.loads(Path(folder, "pixels.json").read_text())
-        require(about.pop("format") <= common.FORMAT, f"{folder} was written by a newer release; upgrade to load it")
+        require(about.pop("format") <= FORMAT, f"{folder} was written by a newer release; upgrade to load it")
+        about["flags"]["whole_glyphs"] = about.pop("whole_glyphs", False)
         tensors = torch.load(Path(folder, "pixels.pt"), weights_only=True)
         return Saved(**about, **tensors, font=Path(folder, "font.ttf").read_bytes())
 
 
-def _earlier_stage(cfg: Config) -> Saved:
-    """The saved model in --backbone_path, or else the coder in --coder_path."""
+def earlier_stage(cfg: Config) -> Saved:
+    """The saved model in --backbone_path, or else the autoencoder in --coder_path."""
     saved = Saved() if cfg.from_scratch else read_saved(cfg.model_name_or_path)
-    require(saved.stage != 0, f"--backbone_path {cfg.model_name_or_path} is a coder; give it as --coder_path")
+    require(saved.stage != 0, f"--backbone_path {cfg.model_name_or_path} is an autoencoder; give it as --coder_path")
     if cfg.coder_path:
         coder = read_saved(cfg.coder_path)
         require(coder.stage == 0, f"--coder_path {cfg.coder_path} is not a stage 0 folder, such as RUN/final")
         saved = saved if saved.stage else coder
         same = all(weight.equal(saved.weights.get(name, weight[:0])) for name, weight in coder.weights.items())
-        require(same, "--coder_path is not the coder that --backbone_path was trained with; leave the flag out")
+        require(same, "--coder_path is not the one that --backbone_path was trained with; leave the flag out")
     return saved
 
 
-def adopt_earlier_stage(cfg: Config) -> Saved:
+def adopt_saved_model(cfg: Config) -> Saved:
     """What this run builds on. Its flags become those of `cfg`, where only the head and the strip may differ."""
-    saved = Saved() if cfg.trains_coder else _earlier_stage(cfg)
-    chosen = ("head", "max_seq_length") if cfg.is_resuming else cfg.given  # a checkpoint holds both
-    if saved.stage and "head" in chosen and cfg.head != saved.flags["head"] and cfg.prompt is None:
+    saved = earlier_stage(cfg) if cfg.stage else Saved()
+    if saved.stage and cfg.head not in (None, saved.flags["head"]) and cfg.prompt is None:
         say(f"notice: the saved head is {saved.flags['head']}, so this run keeps the backbone and has its own")
-        saved = _without_head(saved, cfg.head)
-    if saved.stage and "max_seq_length" not in chosen:
-        cfg.max_seq_length = saved.strip
+        saved = without_head(saved, cfg.head)
     for name, value in saved.flags.items():
         given = getattr(cfg, name)
         require(name not in cfg.given or given == value, f"--{name} is {given}, but the saved model has {value}")
         setattr(cfg, name, value)
+    cfg.max_seq_length = cfg.max_seq_length or (saved.strip if saved.stage else 529)
+    cfg.patch_width = cfg.patch_width or cfg.pixels_per_patch
+    cfg.head = cfg.head or ("columns" if cfg.stage and not saved.has_coder else "plain")
+    if cfg.stage and cfg.head != "plain":
+        require(not saved.has_coder, f"--head {cfg.head} predicts pixels, so it takes no autoencoder")
+        require(cfg.binary or "binary" not in cfg.given, f"--head {cfg.head} has binary pixels; leave out --binary")
+        cfg.binary = True
     return saved
 
 
-def _without_head(saved: Saved, new_head: str) -> Saved:
+def without_head(saved: Saved, new_head: str) -> Saved:
     """The rest of a saved model. Its grey pixels may turn binary, since a new head may need that."""
     flags = {name: value for name, value in saved.flags.items() if name not in ("head", "templates")}
     if new_head != "plain" and not flags["binary"]:
@@ -860,6 +852,16 @@ def _without_head(saved: Saved, new_head: str) -> Saved:
     dropped = ("head.", "embed.") if "columns" in (new_head, saved.flags["head"]) else ("head.",)
     weights = {name: weight for name, weight in saved.weights.items() if not name.startswith(dropped)}
     return saved._replace(flags=flags, weights=weights)
+
+
+# ---------------------------------------------------------------- Start-up
+
+
+def check_flags(cfg: Config) -> None:
+    ranks = int(os.getenv("WORLD_SIZE", 1))
+    local = int(os.getenv("LOCAL_WORLD_SIZE", ranks))
+    require(cfg.num_gpu_per_node in (None, local), f"--num_gpu_per_node differs from the launch, which has {local}")
+    require(cfg.num_node in (None, ranks // local), f"--num_node differs from the launch, which has {ranks // local}")
 
 
 def find_font(cfg: Config) -> bytes:
@@ -873,92 +875,114 @@ def find_font(cfg: Config) -> bytes:
 def build_renderer(cfg: Config, saved: Saved) -> Renderer:
     font = saved.font if saved.font and not cfg.font_file else find_font(cfg)
     require(saved.font in (b"", font), "--font_file is not the saved model's font; leave the flag out")
-    cfg.patch_width = cfg.patch_width or cfg.pixels_per_patch
-    if cfg.head == "columns" and not cfg.trains_coder:
-        require(cfg.binary or "binary" not in cfg.given, "--head columns has binary pixels; leave out --binary false")
-        cfg.binary = True
     size = cfg.font_size * cfg.dpi / 72
     fits = 4 <= size <= 1.25 * cfg.pixels_per_patch
     require(fits, f"--font_size and --dpi give {size:.3g} pixels; that must be from 4 to about --pixels_per_patch")
-    whole_glyphs = saved.whole_glyphs if saved.font else not cfg.is_format_1  # which cut tall glyphs
-    renderer = Renderer(font, size, cfg.pixels_per_patch, cfg.patch_width, cfg.binary, cfg.monospace, whole_glyphs)
-    renderer.pinned = {c: renderer._to_bytes(glyph.numpy()) for c, glyph in saved.glyphs.items()}
+    renderer = Renderer(font, size, cfg.pixels_per_patch, cfg.patch_width, cfg.binary, cfg.monospace, cfg.whole_glyphs)
+    renderer.pinned = {c: renderer.to_bytes(glyph.numpy()) for c, glyph in saved.glyphs.items()}
     return renderer
 
 
-def backbone_config(cfg: Config, saved: Saved) -> Any:
-    require(cfg.head == "plain" or not saved.has_coder, f"--head {cfg.head} predicts pixels, so it takes no coder")
-    require(cfg.head != "mixture" or cfg.binary, "--head mixture needs --binary")
-    config = common.load_config(cfg)
+def open_source(cfg: Config) -> models.Source:
+    source = models.Source(cfg)
+    config = source.config
     require(config.model_type == "gpt2", f"--backbone_path must be a GPT-2, not a {config.model_type}")
     require(cfg.max_seq_length <= config.n_positions, f"--max_seq_length must be at most {config.n_positions}")
     if cfg.from_scratch:  # there are no tokens, so the table is only there for the folder to load
         config.vocab_size, config.bos_token_id, config.eos_token_id = 1, 0, 0
-    return config
+    return source
 
 
-def build_model(cfg: Config, config: Any, size: int, saved: Saved, sample: Tensor | None) -> Any:
-    """For patches of `size` pixels. Weights that `saved` holds are loaded, and a new head starts from `sample`."""
+def settle_defaults(cfg: Config, source: Any, train: Strips) -> None:
+    """The optimiser and the learning rate that suit the head, and enough templates for the alphabet."""
+    optim: Any = "AdamW"
+    lr = 1.5e-4
+    if source and cfg.head == "columns":
+        width = source.config.n_embd if cfg.stage == 2 else min(source.config.n_embd, ColumnHead.MAX_FEATURES)
+        optim, lr = "muon", min(0.01, 1 / width)  # of the layers that are trained
+    cfg.optim, cfg.lr = cfg.optim or optim, lr if cfg.lr is None else cfg.lr
+    has_glyph_templates = cfg.head == "mixture" and cfg.monospace
+    cfg.templates = cfg.templates or (max(256, len(train.characters) + 1) if has_glyph_templates else 256)
+
+
+def open_checkpoints(cfg: Config, renderer: Renderer, train: Any) -> Checkpoints:
+    return Checkpoints(
+        cfg,
+        ("stage", "head", "templates", "latent_dim", "max_seq_length", "whole_glyphs", *DRAWING),
+        coder_path=disk.model_identity(cfg.coder_path),
+        font_file=hashlib.sha256(renderer.font_bytes).hexdigest()[:16],
+        optim=cfg.optim.lower(),  # AdamW has two spellings
+        train_data=train and train.digest,
+    )
+
+
+def remember_alphabet(progress: Json, saved: Saved, train: Any) -> str:
+    """The characters of this stage and the earlier ones. Checkpoints keep them, since data may be gone by an export."""
+    characters = saved.alphabet + (train.alphabet if train else "") + progress.get("alphabet", "")
+    progress["alphabet"] = "".join(dict.fromkeys(characters))
+    return progress["alphabet"]
+
+
+def build_model(cfg: Config, source: Any, saved: Saved) -> Any:
+    """With all the weights that `saved` holds."""
     torch.manual_seed(cfg.seed)
-    if cfg.trains_coder:
-        return Coder(size, cfg.latent_dim, cfg.binary)
-    coder, width = None, config.n_embd
+    size, coder = cfg.pixels_per_patch * cfg.patch_width, None
+    if not cfg.stage:
+        return Autoencoder(size, cfg.latent_dim, cfg.binary)
     if saved.has_coder:
-        coder, size = Coder(size, cfg.latent_dim, cfg.binary, cfg.half_coder).requires_grad_(False), cfg.latent_dim
-    backbone = common.load_model(cfg, AutoModel, config).requires_grad_(cfg.stage == 2)
+        coder = Autoencoder(size, cfg.latent_dim, cfg.binary, cfg.half_coder).requires_grad_(False)
+    backbone, width = source.load_model(AutoModel).requires_grad_(cfg.stage == 2), source.config.n_embd
     backbone.wte.requires_grad_(False)
     if cfg.head == "columns":
-        column_model = ColumnGPT2(backbone, ColumnHead(width, cfg.pixels_per_patch, size // cfg.pixels_per_patch))
-        column_model.load_state_dict(saved.weights, strict=False)
-        return column_model
-    bits = cfg.binary and not coder  # whether the head predicts them
-    head = MixtureHead(width, size, cfg.templates) if cfg.head == "mixture" else PlainHead(width, size, bits)
-    model = LatentGPT2(backbone, head, coder, size, cfg.binary)
+        head: Any = ColumnHead(width, cfg.pixels_per_patch, cfg.patch_width)
+    elif cfg.head == "mixture":
+        head = MixtureHead(width, size, cfg.templates)
+    else:
+        head = PlainHead(width, cfg.latent_dim, binary=False) if coder else PlainHead(width, size, cfg.binary)
+    model = LatentGPT2(backbone, head, coder, cfg.binary)
     model.load_state_dict(saved.weights, strict=False)
-    if "head" not in saved.flags and sample is not None:
-        with torch.no_grad():
-            head.start_from(model.encode(sample))
-            if cfg.from_scratch:  # a pretrained GPT-2's activations are large, and it learns faster from loud patches
-                model.embed.start_from(model.encode(sample), backbone.wpe.weight.std())
     return model
 
 
-def _start_from_alphabet(head: MixtureHead, train: Strips) -> None:
-    """A template for each monospaced character, where there are enough. A sample would miss the rare ones."""
-    glyphs = list(dict.fromkeys(train.renderer.patches(c).tobytes() for c in train._frequencies))
-    if len(head.templates) <= len(glyphs):
-        say(f"notice: too few templates for the alphabet; it takes --templates {len(glyphs) + 1}")
-        return
-    patches = torch.frombuffer(bytearray().join(glyphs), dtype=torch.uint8).view(len(glyphs), -1) / 255
-    # The other templates are the mean glyph, which bounds the cost of a character that training never saw.
-    spare = patches.mean(dim=0).expand(len(head.templates) - len(glyphs), -1)
-    with torch.no_grad():
-        head.templates.copy_(torch.cat([patches, spare]).logit(1e-4) / head.GAIN)
+@torch.no_grad()
+def start_from_data(model: Any, train: Strips, cfg: Config) -> None:
+    """Fit a new plain or mixture head, and the input layer, to the training data."""
+    data, embed = model.encode(train.sample()), model.embed
+    model.head.start_from(data)
+    if cfg.head == "mixture" and cfg.monospace:  # a sample misses the rare characters
+        glyphs = dict.fromkeys(train.renderer.patches(c).tobytes() for c in train.characters)
+        if len(glyphs) < cfg.templates:
+            model.head.start_from_glyphs(torch.stack(list(map(as_tensor, glyphs))) / 255)
+    # Adam moves every weight by about the learning rate, and a patch lights dozens of inputs where a token lights one.
+    # Patches would soon drown a fresh position embedding, so they are scaled until their absolute values sum to two.
+    if cfg.from_scratch:
+        embed.centre.copy_(data.mean(0))
+        embed.scale.copy_(2 / (data - embed.centre).abs().sum(dim=1).mean())
+        embed.linear.weight.mul_(model.backbone.wpe.weight.std() / embed(data).std())
 
 
-def _model_for_training(cfg: Config, config: Any, world: World, renderer: Renderer, saved: Saved, train: Any) -> Any:
+def model_for_training(cfg: Config, source: Any, saved: Saved, train: Any, world: World) -> Any:
     """On the device, with the fastest attention, and compiled if that is asked for."""
-    if config:
-        common.pick_attention(cfg, config, world, cfg.max_seq_length)
-        common.skip_masks(config)  # padding stands only at a strip's end, where no real patch attends to it
-    model = build_model(cfg, config, renderer.patch_pixels, saved, train.sample() if train else None)
-    if config and train and cfg.head == "mixture" and cfg.monospace and "head" not in saved.flags:
-        _start_from_alphabet(model.head, train)
+    if source:
+        kernels.pick_attention(source.config, world, cfg.from_scratch, cfg.max_seq_length)
+    model = build_model(cfg, source, saved)
+    if source and cfg.head != "columns" and "head" not in saved.flags and not cfg.is_resuming:
+        start_from_data(model, train, cfg)
     model.to(world.device)
-    if config:
-        with common.trial(cfg, model.backbone):
-            model(torch.zeros(1, cfg.max_seq_length, renderer.patch_pixels, device=world.device))
+    if source:
+        with source.trial(model.backbone):
+            model(torch.zeros(1, cfg.max_seq_length, cfg.pixels_per_patch * cfg.patch_width, device=world.device))
     if cfg.compile:
-        common.compile_blocks(model)
+        kernels.compile_blocks(model)
     return model
 
 
-# ---------------------------------------------------------------- Evaluation and writing
+# ---------------------------------------------------------------- Evaluation and generation
 
 Sections = list[tuple[str, Tensor]]
 
 
-def picture(sections: Sections, height: int, width: int = 768) -> Image.Image:
+def save_picture(sections: Sections, path: Path, height: int, width: int = 768) -> np.ndarray:
     """Labelled strips (T, P), wrapped into rows, dark on light."""
     blocks = []
     for label, patches in sections:
@@ -966,7 +990,11 @@ def picture(sections: Sections, height: int, width: int = 768) -> Image.Image:
         ImageDraw.Draw(caption).text((4, 3), label, 60, ImageFont.load_default(12))
         columns = F.pad(patches.flatten(), (0, -patches.numel() % (width * height))).view(-1, width, height)
         blocks += [np.asarray(caption), (255 - 255 * columns.mT.flatten(0, 1)).byte().cpu().numpy()]
-    return Image.fromarray(np.concatenate(blocks))
+    picture = np.concatenate(blocks)
+    with common.or_fail(OSError, f"could not write {path}", "free some space there, or change --output_dir"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(picture).save(path)
+    return picture
 
 
 def writing_scores(texts: list[str], words: set[str]) -> dict[str, float]:
@@ -981,41 +1009,39 @@ def writing_scores(texts: list[str], words: set[str]) -> dict[str, float]:
     }
 
 
-def validation_scores(model: Any, valid: Strips, sample: Tensor, cfg: Config, world: World) -> dict[str, float]:
+def validation_scores(model: Any, train: Strips, valid: Strips, cfg: Config, world: World) -> Json:
     """The loss, beside those of always predicting a blank patch and always predicting the mean patch."""
-    encode = nn.Identity() if cfg.trains_coder else model.encode
-    binary = cfg.binary and not getattr(model, "coder", None)
-    guesses = [encode(torch.zeros_like(sample[:1])), encode(sample).mean(0)]
-    if binary:  # certainty of a blank has no finite loss, so this guess is the overall share of ink
-        guesses = [sample.mean().logit(1e-4), guesses[1].logit(1e-4)]
+    coder, patches = getattr(model, "coder", None), train.sample().to(world.device)
+    encode, binary = coder.encode if coder else nn.Identity(), cfg.binary and not coder
+    guesses = [encode(torch.zeros_like(patches[:1])), encode(patches).mean(0)]
+    if binary:  # certainty of a blank has no finite loss, so this guess is the overall fraction of ink
+        guesses = [patches.mean().logit(1e-4), guesses[1].logit(1e-4)]
     first, totals = cfg.first_target, torch.zeros(4, dtype=torch.float64, device=world.device)
     for indices in common.batched(range(world.rank, len(valid), world.size), cfg.micro_batch_size):
         strips, is_text = (common.to_device(array, world.device) for array in valid.draw(indices))
-        with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
+        with world.autocast():
             losses = [model(strips / 255)]
         target = encode(strips / 255)[:, first:]
         losses += [patch_loss(guess.expand_as(target), target, binary) for guess in guesses]
         totals += (torch.stack([*losses, torch.ones_like(losses[0])]) * is_text[:, first:]).sum(dim=(1, 2))
     dist.all_reduce(totals)
     scores = dict(zip(("valid_loss", "blank_loss", "mean_patch_loss"), (totals[:3] / totals[3]).tolist(), strict=True))
-    if cfg.head != "plain" and not cfg.trains_coder:
-        scores["bits_per_char"] = scores["valid_loss"] * valid._pixels / valid.characters / math.log(2)
+    if cfg.stage and cfg.head != "plain":
+        scores["bits_per_char"] = scores["valid_loss"] * valid.pixels_per_char / math.log(2)
     return scores
 
 
-def reconstructions(coder: Coder, patches: Tensor, reader: Reader | None, cfg: Config) -> tuple[Json, Sections]:
+def reconstructions(coder: Autoencoder, patches: Tensor, reader: Any, cfg: Config) -> tuple[Json, Sections]:
     rebuilt, scores = coder.decode(coder.encoder(patches)).clamp(0, 1), {}
-    if reader:
+    if cfg.monospace:
         pairs = zip(reader.read(patches.cpu().numpy()), reader.read(rebuilt.cpu().numpy()), strict=True)
         scores["read_back"] = float(np.mean([truth == read for truth, read in pairs if truth != UNREADABLE]))
     return scores, [("input", patches[: cfg.new_patches]), ("reconstruction", rebuilt[: cfg.new_patches])]
 
 
-def continuations(
-    model: LatentGPT2, strips: Tensor, reader: Reader | None, words: set[str], cfg: Config
-) -> tuple[Json, Sections]:
+def continuations(model: Any, strips: Tensor, reader: Any, words: set[str], cfg: Config) -> tuple[Json, Sections]:
     shown, cut = strips[0, : cfg.new_patches], min(32, cfg.max_seq_length // 2)
-    predicted = torch.cat([shown[:1], model.predict(shown[None])[0, :-1]])
+    predicted = torch.cat([shown[:1], model.predict(shown[None], DynamicCache())[0, :-1]])
     prompts = strips[: None if reader else 3, :cut]
     written = model.generate(prompts, min(cfg.new_patches, cfg.max_seq_length - cut), cfg.temperature)
     sections = [("input", shown), ("prediction of each patch from the true ones before it", predicted)]
@@ -1027,117 +1053,58 @@ def continuations(
 
 
 @torch.no_grad()
-def evaluate(model: Any, train: Strips, valid: Strips, step: int, cfg: Config, world: World) -> Json:
-    """Scores, and a picture that is also saved in pictures/."""
+def evaluate(model: Any, train: Strips, valid: Any, step: int, cfg: Config, world: World) -> Json:
+    """Scores, and a picture that is also saved. Without validation data there is no loss, and `train` gives prompts."""
     model.eval()
-    scores = validation_scores(model, valid, train.sample().to(world.device), cfg, world)
-    of_earlier_stages = "".join(train.renderer.pinned)
-    reader = build_reader(train.renderer, train.alphabet + valid.alphabet + of_earlier_stages)
-    drawn, is_text = valid.draw(range(0, len(valid), math.ceil(len(valid) / 32)))
-    strips = torch.from_numpy(drawn).to(world.device) / 255
+    scores = validation_scores(model, train, valid, cfg, world) if valid else {}
+    shown = valid or train
+    reader = build_reader(train.renderer, train.alphabet + shown.alphabet + "".join(train.renderer.pinned))
+    drawn, is_text = shown.draw(range(0, len(shown), math.ceil(len(shown) / 32)))
+    strips = common.to_device(drawn, world.device) / 255
     torch.manual_seed(cfg.seed)
     with torch.compiler.set_stance("force_eager"):  # these shapes are not worth compiling for
-        if cfg.trains_coder:
-            more, sections = reconstructions(model, strips[is_text], reader if cfg.monospace else None, cfg)
-        else:
+        if cfg.stage:
             more, sections = continuations(model, strips, reader, train.words, cfg)
+        else:
+            more, sections = reconstructions(model, strips[is_text], reader, cfg)
     model.train()
-    image = picture(sections, cfg.pixels_per_patch)
-    common.on_rank_zero(save_picture)(image, Path(cfg.output_dir, "pictures", f"step_{step:06d}.png"))
-    return scores | more | {"picture": np.asarray(image)}
-
-
-def save_picture(image: Image.Image, path: Path) -> None:
-    with common.or_fail(OSError, f"could not write {path}", "free some space there, or change --output_dir"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        image.save(path)
+    path = Path(cfg.output_dir, f"pictures/step_{step:06d}.png")
+    return scores | more | {"picture": common.on_rank_zero(save_picture)(sections, path, cfg.pixels_per_patch)}
 
 
 def prompt_patches(renderer: Renderer, text: str) -> Tensor:
     """(T, P) from 0 to 1. The margin goes in front, so that a model goes on from the last column, not from a blank."""
-    pixels = renderer.draw(text) or b"\xff" * renderer.patch_pixels
+    pixels = renderer.draw(text) or renderer.separator
     margin = bytes(-len(pixels) % renderer.patch_pixels)
-    return torch.frombuffer(bytearray(margin + pixels), dtype=torch.uint8).view(-1, renderer.patch_pixels) / 255
+    return as_tensor(margin + pixels).view(-1, renderer.patch_pixels) / 255
+
+
+def load_for_generation(cfg: Config) -> tuple[Any, Renderer, Saved]:
+    """The saved model in --backbone_path, on the device."""
+    saved = adopt_saved_model(cfg)
+    require(saved.stage, f"{cfg.model_name_or_path} is no pixel model; give a folder of stage 1 or 2, as in RUN/final")
+    renderer = build_renderer(cfg, saved)
+    return build_model(cfg, open_source(cfg), saved).eval().to(common.pick_device()), renderer, saved
 
 
 @torch.no_grad()
-def continue_prompt(cfg: Config, renderer: Renderer, saved: Saved) -> None:
-    require(saved.stage, "--prompt needs --backbone_path to be a folder of stage 1 or 2, such as RUN/final")
-    text = clean((cfg.prompt or "") + "x")[:-1]  # a space at the end is part of the prompt
-    missing = renderer.missing(set(renderer._visible(text)))
+def continue_prompt(cfg: Config) -> None:
+    model, renderer, saved = load_for_generation(cfg)
+    text = clean(cfg.prompt + "x")[:-1]  # a space at the end is part of the prompt
+    missing = renderer.missing(set(renderer.visible(text)))
     require(not missing, f"--prompt: the model's font lacks {sorted(missing)}; write it without them")
     prompt = prompt_patches(renderer, text)
-    cfg.max_seq_length = saved.strip
-    room = cfg.max_seq_length - len(prompt)
-    require(room > 0, f"--prompt takes {len(prompt):,} patches, and the model knows {cfg.max_seq_length}; shorten it")
-    device = common.pick_device()
-    model = build_model(cfg, backbone_config(cfg, saved), renderer.patch_pixels, saved, None).eval().to(device)
-    written = model.generate(prompt[None].to(device), min(cfg.new_patches, room), cfg.temperature)[0].cpu()
-    path = Path(cfg.output_dir, "continuation.png")
-    save_picture(picture([("prompt and continuation", torch.cat([prompt, written]))], cfg.pixels_per_patch), path)
-    save_picture(
-        picture([("prompt", prompt), ("continuation", written)], cfg.pixels_per_patch), path.with_stem("parts")
-    )
+    room = saved.strip - len(prompt)
+    require(room > 0, f"--prompt takes {len(prompt):,} patches, and the model knows {saved.strip}; shorten it")
+    written = model.generate(prompt[None].to(model.backbone.device), min(cfg.new_patches, room), cfg.temperature)
+    written, path = written[0].cpu(), Path(cfg.output_dir, "continuation.png")
+    save_picture([("prompt and continuation", torch.cat([prompt, written]))], path, renderer.height)
+    save_picture([("prompt", prompt), ("continuation", written)], path.with_stem("parts"), renderer.height)
     if reader := build_reader(renderer, saved.alphabet):
         say(text + reader.read(written.numpy(), cut_end=True))
     if room < cfg.new_patches:
         say(f"notice: it stopped after {room:,} new patches, at the end of the model's strip of {saved.strip:,}")
     say(f"the picture is in {path}, and in parts.png beside it with the prompt set apart")
-
-
-# ---------------------------------------------------------------- Flags and start-up
-
-
-def _settle_flags(cfg: Config) -> None:
-    cfg.output_dir = cfg.output_dir or os.path.join("out", cfg.exp_type or "latent_gpt2")
-    ranks = int(os.getenv("WORLD_SIZE", 1))
-    local = int(os.getenv("LOCAL_WORLD_SIZE", ranks))
-    for name, real in (("num_gpu_per_node", local), ("num_node", ranks // local)):
-        given = getattr(cfg, name)
-        require(given in (None, real), f"--{name} is {given}, but the launch has {real}")
-
-
-def _open_run(
-    cfg: Config, world: World, renderer: Renderer, saved: Saved, train: Strips | None, valid: Strips | None
-) -> common.Checkpoints:
-    """Take the output folder and say what will happen."""
-    require(not cfg.is_format_1 or cfg.optim != "muon", "--resume: --optim has changed; undo that or start anew")
-    fixed = ("stage", "head", "templates", "latent_dim", "coder_path", "max_seq_length", *DRAWING)
-    digests = {
-        "font_file": hashlib.sha256(renderer.font_bytes).hexdigest()[:16],
-        "train_data": train.digest if train else "",
-        "optim": cfg.optim.lower(),  # AdamW has two spellings
-    }
-    checkpoints = common.Checkpoints(cfg, world, fixed, valid and valid.digest, **digests)
-    idle = {
-        "half_coder": not saved.has_coder,
-        "latent_dim": not cfg.trains_coder,
-        "templates": cfg.head != "mixture",
-        "temperature": cfg.head == "plain",
-        "render_path": not cfg.font_file,
-        ("new_patches", "temperature"): not valid,
-        ("model_name_or_path", "from_scratch", "config_overrides", "coder_path"): cfg.trains_coder,
-        ("head", "dropout", "gradient_checkpointing"): cfg.trains_coder,
-    }
-    common.announce(cfg, world, cfg.max_steps, len(train or ()), f"strips of {cfg.max_seq_length} patches", idle)
-    if cfg.head == "plain" and not cfg.trains_coder:
-        say("notice: the plain head blends all letters that may follow; --head columns is the one that writes")
-    return checkpoints
-
-
-def _alphabet_of_run(cfg: Config, checkpoints: common.Checkpoints, saved: Saved, train: Any) -> str:
-    """The characters of this stage and the earlier ones. Checkpoints keep them, since data may be gone by an export."""
-    if not cfg.only_exports:
-        checkpoints.progress["alphabet"] = "".join(dict.fromkeys(saved.alphabet + train.alphabet))
-    if "alphabet" in checkpoints.progress:
-        return checkpoints.progress["alphabet"]
-    for name in ("final", "best"):  # a checkpoint of format 1 lacks them
-        with suppress(OSError, ValueError, KeyError):
-            return json.loads(Path(cfg.output_dir, name, "pixels.json").read_text())["alphabet"]
-    if train:
-        return train.alphabet
-    say("notice: the run's alphabet is unknown, so the export reads only ASCII; --train_data would supply it")
-    return string.ascii_letters + string.digits + string.punctuation
 
 
 if __name__ == "__main__":
