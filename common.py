@@ -232,7 +232,7 @@ def leave_ranks() -> None:
 
 def pick_device() -> torch.device:
     """This rank's GPU, or the CPU if there is none. A GPU that fails to start is an error, not a cue for the CPU."""
-    if not torch.backends.cuda.is_built() or os.getenv("CUDA_VISIBLE_DEVICES") == "":
+    if not (torch.version.cuda or torch.version.hip) or os.getenv("CUDA_VISIBLE_DEVICES") == "":
         return torch.device("cpu")
     try:
         torch.cuda.init()

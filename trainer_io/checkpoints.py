@@ -31,6 +31,7 @@ class Checkpoints:
         self.fixed = {name: getattr(cfg, name) for name in names} | digests
         self.step: int = self._claim()
         self.progress: Json = _read(_path(self.folder, self.step))["progress"] if self.step else {}
+        self.progress.setdefault("began_with", {name: self.fixed[name] for name in (*names, *digests)})
 
     @on_rank_zero
     def _claim(self) -> int:

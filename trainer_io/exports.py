@@ -29,6 +29,7 @@ class Metric(NamedTuple):
 class Exports:
     def __init__(self, output_dir: str, metric: Metric, progress: Json) -> None:
         self.folder, self.metric = Path(output_dir), metric
+        self.run: Json = progress["began_with"]  # a run that saved no checkpoint may start again as another
         self.records: Json = progress.get("records", {})  # of folders that hold none themselves
         self.score: float | None = None  # that `is_best` last accepted
         self.final = self.folder / "final"
@@ -40,9 +41,9 @@ class Exports:
     def is_best(self, score: float) -> bool:
         """Whether a model with this score is to become best/. One that was scored in another way moves aside."""
         best, record = self.folder / "best", self._record("best")
-        if best.exists() and record.get("metric") != list(self.metric):
+        if best.exists() and (record.get("metric"), record.get("run", self.run)) != (list(self.metric), self.run):
             aside = next(path for number in count(1) if not (path := self.folder / f"best_earlier_{number}").exists())
-            say(f"notice: {best} was scored on other data or by another metric, and is kept as {best.rename(aside)}")
+            say(f"notice: {best} has a score that does not compare, and is kept as {best.rename(aside)}")
         self.score = score
         return score == score and (not best.exists() or self.metric.is_better(score, record["score"]))  # not NaN
 
@@ -51,7 +52,7 @@ class Exports:
         """On rank 0: the folder into which to write a model. It gets the name `name` once it is complete."""
         folder, record = self.folder / name, Json(format=FORMAT, step=step)
         if name == "best":
-            record |= {"metric": self.metric, "score": self.score}
+            record |= {"metric": self.metric, "score": self.score, "run": self.run}
         if name == "final" and folder.exists() and self._record(name).get("step", 0) > step:
             say(f"notice: {folder} holds a later step than {step}, and stays as it is")
             folder = self.final = self.folder / f"final_step_{step:06d}"

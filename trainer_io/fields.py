@@ -105,7 +105,7 @@ class Row:
             name.strip().lower(): "" if cell is None or cell != cell else cell for name, cell in cells.items()
         }
         if len(columns.found) < 100:
-            columns.found = dict.fromkeys(self.cells, "ignored") | columns.found
+            columns.found |= {name: "ignored" for name in self.cells if name not in columns.found}
 
     def sources(self, role: str) -> list[str]:
         """The columns or templates that have `role`. An entry of --fields holds where a row has a column of it."""

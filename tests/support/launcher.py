@@ -148,3 +148,11 @@ def assert_same_bits(one, other):
     assert metrics(one, "step") == metrics(other, "step")
     exports = [{p.relative_to(f): p.read_bytes() for p in Path(f).rglob("*.safetensors")} for f in (one, other)]
     assert not [name for name in exports[0] | exports[1] if exports[0].get(name) != exports[1].get(name)]
+
+
+def torchrun_arguments(recipe, tmp_path, env):
+    """What a recipe gives torchrun, split into torchrun's part and the script's."""
+    (tmp_path / "torchrun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "torchrun").chmod(0o755)
+    words = finish(shell(["bash", *recipe], env | {"PATH": f"{tmp_path}:/usr/bin:/bin"})).splitlines()
+    return words[: words.index("--")], words[words.index("--") + 2 :]

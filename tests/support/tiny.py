@@ -22,6 +22,12 @@ def write_rows(path, rows):
     return path
 
 
+def put(path, content, encoding="utf-8"):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
+    return path
+
+
 def save(folder, model_class, config, tokenizer):
     torch.manual_seed(0)
     model = model_class(config)

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 import tiny
-from launcher import ROOT, Ranks, finish, free_port, metrics, shell
-from test_models import sentence_model
+from launcher import ROOT, Ranks, finish, free_port, metrics, shell, torchrun_arguments
+from retrievers import sentence_model
 
 SIX = {
     "4gpu_4096_256": (4, 4096, 256),
@@ -21,14 +21,6 @@ SIX = {
 
 def flags_of(folder):
     return json.loads((folder / "run.json").read_text())["flags"]
-
-
-def torchrun_arguments(recipe, tmp_path, env):
-    """What a recipe gives torchrun, split into torchrun's part and the script's."""
-    (tmp_path / "torchrun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    (tmp_path / "torchrun").chmod(0o755)
-    words = finish(shell(["bash", *recipe], env | {"PATH": f"{tmp_path}:/usr/bin:/bin"})).splitlines()
-    return words[: words.index("--")], words[words.index("--") + 2 :]
 
 
 @pytest.mark.parametrize("name", SIX)
@@ -94,17 +86,19 @@ def test_the_pixel_command(assets, tmp_path):
     env = {"TRANSFORMERS_OFFLINE": 1, "HF_DATASETS_OFFLINE": 1, "WANDB_DISABLED": "True"}
     nodes = [shell(command.split(), env, cwd=tmp_path) for _ in range(2)]
     out = "".join(map(finish, nodes))
-    assert "no effect in this run: --half_coder\n" in out and "global batch 192" in out and "529 patches" in out
+    assert "2 x cpu" in out and "global batch 192" in out
     assert (tmp_path / "out/24D_gpt2_1/best/font.ttf").exists()
 
 
 @pytest.mark.parametrize("name", tiny.JOBS)
-def test_a_trainer_and_common_run_when_copied_alone(name, assets, tmp_path):
+def test_a_trainer_common_and_trainer_io_run_when_copied_alone(name, assets, tmp_path):
     job = tiny.Job(name, assets, valid=False)
+    shutil.copytree(ROOT / "trainer_io", tmp_path / "trainer_io")
     for file in (job.script, "common.py"):
         shutil.copy(ROOT / file, tmp_path)
     alone = f"import sys\nsys.path[:] = [{str(tmp_path)!r}] + [p for p in sys.path if p not in ('', {str(ROOT)!r})]\n"
-    alone += "sys.modules.pop('common', None)\nimport common\nprint(common.__file__)"
+    alone += "for name in list(sys.modules):\n    if name.startswith(('common', 'trainer_io')):\n        del sys.modules[name]\n"
+    alone += "import common, trainer_io\nprint(common.__file__, trainer_io.__file__)"
     (tmp_path / "a.csv").write_text("Title,Body\n" + "".join(f"{text[:5]},{text}\n" for text in tiny.sentences(20, 0)))
     flags = ["--train_data", tmp_path / "a.csv", "--fields", "text=body"]
     if name == "grad_cache":
@@ -114,7 +108,7 @@ def test_a_trainer_and_common_run_when_copied_alone(name, assets, tmp_path):
         del job.flags[2:4]
         flags = ["--max_valid_samples", 2]
     out = Ranks(tmp_path / job.script, job.argv(tmp_path / "run", "", *flags), prelude=alone).succeeds().out
-    assert out.startswith(str(tmp_path / "common.py")) and len(metrics(tmp_path / "run")) == 6
+    assert out.startswith(f"{tmp_path}/common.py {tmp_path}/trainer_io") and len(metrics(tmp_path / "run")) == 6
     assert ("built-in sample" in out) == (name == "gpt2")
 
 

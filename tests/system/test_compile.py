@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 import torch
+from causal_models import FAMILIES, build
 from launcher import checkpoint, gradient, metrics
-from test_causal_families import FAMILIES, build
 from tiny import Job
 
 COUNTING = """

@@ -43,6 +43,14 @@ class Watch(TorchDispatchMode):
         return operation(*args, **kwargs)
 
 
+class Unreplicated(torch.nn.Module):
+    no_sync = nullcontext
+
+    def __init__(self, module, *_):
+        super().__init__()
+        self.module, self.forward = module, module.forward
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "waits"),
     [
@@ -73,13 +81,14 @@ def test_the_host_waits_only_at_a_steps_end_with_the_next_batch_ready(
     monkeypatch.setattr(common, "join_ranks", lambda *_, **__: common.World(0, 2, torch.device("meta"), torch.float32))
     monkeypatch.setattr(common, "seed_step", noting("|", common.seed_step))
     monkeypatch.setattr(common, "global_batch", noting("b", common.global_batch))
-    monkeypatch.setattr(common, "on_stop_signals", lambda _: None)
+    monkeypatch.setattr(common.signal, "signal", lambda *_: None)
     monkeypatch.setattr(common.StopFlag, "on_any_rank", lambda *a, ask=common.StopFlag.on_any_rank: not ask(*a))
-    monkeypatch.setattr(common, "replicate", lambda model, _: setattr(model, "no_sync", nullcontext) or model)
+    monkeypatch.setattr(common, "replicate", Unreplicated)
     monkeypatch.setattr(dist, "broadcast_object_list", lambda _: None)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it knows no meta device
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda _: None)
-    monkeypatch.setitem(common.LOGITS_AT_ONCE, "meta", 3000)
+    monkeypatch.setitem(common.TILE_LOGITS, "meta", 6000)
+    monkeypatch.setitem(common.SLICE_LOGITS, "meta", 3000)
     monkeypatch.setattr(sys, "argv", [name, *map(str, job.argv(tmp_path, flags))])
     try:
         with watch, pytest.raises(StopIteration):

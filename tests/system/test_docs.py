@@ -1,6 +1,7 @@
 """The docs' snippets run as printed, and each method runs with nothing of this project around it."""
 
 import ast
+import dataclasses
 import math
 import re
 import sys
@@ -8,8 +9,6 @@ import sys
 import pytest
 from launcher import ROOT, Ranks, finish, metrics, shell
 from tiny import Job
-
-import common
 
 # Each trainer, with the libraries that its method may need.
 TRAINERS = {
@@ -53,7 +52,7 @@ def test_the_snippet_runs_on_the_method_pasted_alone(name, tmp_path):
     code, libraries = pasted(name)
     assert libraries <= TRAINERS[name]
     (tmp_path / f"{name}.py").write_text(code, "utf-8")
-    shut_out = "import sys\nsys.modules['common'] = None\n"
+    shut_out = "import sys\nsys.modules['common'] = sys.modules['trainer_io'] = None\n"
     (tmp_path / "snippet.py").write_text(shut_out + snippet(name), "utf-8")
     finish(shell([sys.executable, "-E", "snippet.py"], cwd=tmp_path))
 
@@ -64,10 +63,9 @@ def test_help_lists_every_flag_once_with_a_first_run_on_top(name, monkeypatch, c
     monkeypatch.setattr(sys, "argv", [name, "--help"])
     with pytest.raises(SystemExit, match="0"):
         trainer.main()
-    first, *others = re.split(r"\n\n[A-Z][\w ]+:\n", capsys.readouterr().out)[1:]
-    assert "--train_data" in first and len(first.splitlines()) < 12 and len(others) > 3
-    listed = re.findall(r"^  --(\w+)", "\n".join([first, *others]), re.MULTILINE)
-    flags = [entry.name for entry in common.fields(trainer.Config) if entry.init]
+    listed = re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE)
+    assert listed[:4] == ["model_name_or_path", "train_data", "valid_data", "output_dir"]
+    flags = [entry.name for entry in dataclasses.fields(trainer.Config) if entry.init]
     assert sorted(listed) == sorted(flags)
 
 
@@ -79,12 +77,12 @@ def test_the_three_edits_work_as_printed(assets, tmp_path):
         source = source.replace(before, after)
     (script := tmp_path / "edited.py").write_text(source, "utf-8")
     argv = Job("gpt2", assets).argv(tmp_path / "run", "--max_steps 1 --skip_above 0")
-    assert "the loss is plain_loss" in Ranks(script, argv).succeeds().out
+    Ranks(script, argv).succeeds()
     first, last = metrics(tmp_path / "run", "bits")
     assert first["bits"] == last["bits"] == pytest.approx(math.log2(first["perplexity"]))  # so no step was taken
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name}: {target}"

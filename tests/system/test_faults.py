@@ -1,4 +1,4 @@
-"""Each fault ends in an exact continuation or a clear message. What common.py alone handles is tried once."""
+"""Each fault ends in an exact continuation or a clear message. What the shared code alone handles is tried once."""
 
 import os
 import random
@@ -8,7 +8,7 @@ import time
 import zipfile
 
 import pytest
-from launcher import ROOT, assert_same_bits, metrics, shell, wait_until
+from launcher import ROOT, assert_same_bits, finish, free_port, metrics, shell, wait_until
 from tiny import KILL, Job, at_step
 
 FLAGS = "--save_steps 2 --eval_steps 3 --keep_checkpoints 2 --resume"
@@ -31,7 +31,7 @@ def test_killed_while_tokenising_saving_and_exporting(job, unbroken, tmp_path):
     def kill_at_sync(part):
         cut = f"os.truncate(path, path.stat().st_size // 2), {KILL}"
         hit = f"{part!r} in str(path) and path.is_file()"
-        return f"import os, signal, common\ncommon.sync = lambda path: {hit} and ({cut})"
+        return f"import os, signal\nfrom trainer_io import disk\ndisk.sync = lambda path: {hit} and ({cut})"
 
     arguments = (tmp_path / "run", FLAGS, "--cache_dir", tmp_path / "cache")
     for part, checkpoints in (("/values", []), (".best", [2]), (".step_000004", [2]), (".final", [4, 6])):
@@ -85,6 +85,29 @@ def test_under_torchrun_a_dead_rank_restarts_and_sigterm_saves(job, unbroken, tm
     output = torchrun.communicate(timeout=60)[0]
     assert "resumed from" in output and (tmp_path / "run/STOPPED").read_text() == "5\n", output
     job.run(tmp_path / "run", FLAGS, ranks=2)
+    assert_same_bits(unbroken, tmp_path / "run")
+
+
+@pytest.mark.parametrize("job", ["gpt2"], indirect=True)
+def test_two_nodes_meet_again_though_only_one_has_counted_a_restart(job, unbroken, tmp_path):
+    """Rank 1 dies while rank 0 is busy, so rank 0's agent restarts it for the newcomer, and counts no failure."""
+    first_try = f"not os.path.exists({str(tmp_path / 'died')!r})"
+    fault = f"(open({str(tmp_path / 'died')!r}, 'w'), {KILL}) if rank else time.sleep(200)"
+    (tmp_path / "faulty.py").write_text(
+        f"import os, runpy, sys\nsys.path.insert(0, {str(ROOT)!r})\n"
+        f"print('restart count', os.environ['TORCHELASTIC_RESTART_COUNT'], flush=True)\n"
+        f"if {first_try}:\n    exec({at_step(3, fault)!r})\n"
+        f"runpy.run_path({str(ROOT / job.script)!r}, run_name='__main__')\n"
+    )
+    command = ["torchrun", "--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    command += ["--max-restarts=1", "--", tmp_path / "faulty.py", *job.argv(tmp_path / "run", FLAGS)]
+    agents = [shell(command, {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": 1}) for _ in range(2)]
+    try:
+        output = "".join([finish(agent) for agent in agents])
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert sorted(re.findall(r"restart count (\d)", output)) == ["0", "0", "0", "1"], output
     assert_same_bits(unbroken, tmp_path / "run")
 
 
@@ -153,14 +176,10 @@ TOO_OLD = "The NVIDIA driver on your system is too old (found version 12040). Pl
 def cuda_build(error):
     """A prelude that makes torch answer as a CUDA build does when its driver gives `error`."""
     return f"""
-import os, torch, warnings
-def is_available():
-    if "too old" in {error!r} and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        warnings.warn("CUDA initialization: " + {error!r})
-    return False
+import torch
 def init():
     raise RuntimeError({error!r})
-torch.version.cuda, torch.cuda.is_available, torch.cuda.init = "13.0", is_available, init
+torch.version.cuda, torch.cuda.init = "13.0", init
 """
 
 

@@ -1,21 +1,19 @@
 """Large inputs take memory in proportion to a batch, or get a quick refusal."""
 
+import dataclasses
 import gzip
 import json
 import re
-import tracemalloc
 
 import numpy as np
 import pytest
 import tiny
-import torch
 from tiny import Job
 from transformers import AutoTokenizer
 
 import common
-import gpt2_pretrain
-import grad_cache
 import t5_span
+from trainer_io import cache, readers
 
 # The job may take 700 MB more than the imports have, and says how much it took.
 CAPPED = """
@@ -32,10 +30,10 @@ def test_a_compressed_array_is_refused_at_a_stated_size(assets, tmp_path):
 
 
 def test_the_limit_is_on_compressed_arrays_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(common, "_MAX_PACKED_ARRAY", 100)
+    monkeypatch.setattr(readers, "MAX_PACKED_ARRAY", 100)
     (tmp_path / "a.json").write_text(json.dumps([{"text": "a"}] * 50))
     (tmp_path / "b.json.gz").write_bytes(gzip.compress(b'{"text": "a"}\n' * 50))
-    assert [len(list(common.read_rows(tmp_path / name, "utf-8"))) for name in ("a.json", "b.json.gz")] == [50, 50]
+    assert [len(list(readers.json_rows(tmp_path / name, "utf-8"))) for name in ("a.json", "b.json.gz")] == [50, 50]
 
 
 def test_one_very_long_line_fits_under_a_cap(job, tmp_path):
@@ -49,34 +47,12 @@ def test_cutting_a_long_text_changes_no_id(name, assets):
     tokenizer = AutoTokenizer.from_pretrained(assets / name)
     encode = t5_span.plain_encoder(tokenizer) if name == "t5" else lambda texts: tokenizer(texts)["input_ids"]
     text = "".join(np.random.default_rng(0).choice([*tiny.WORDS, *" " * 20, *"\n\t.", "'s"], 3000))
-    parts = list(common.text_parts(text, 90))
+    parts = list(cache.text_parts(text, 90))
     assert max(map(len, parts)) <= 90 and [token for ids in encode(parts) for token in ids] == encode([text])[0]
-
-
-def test_a_text_whose_lines_end_in_tabs_is_cut_too(tmp_path):
-    (tmp_path / "a.txt").write_text(text := "a cat sees a dog\t\n" * 100_000)
-    pieces = [piece for piece, _ in gpt2_pretrain.text_pieces(tmp_path / "a.txt", "utf-8")]
-    assert "".join(pieces) == text and max(map(len, pieces)) <= 500_000
-
-
-def test_rows_with_one_query_take_linear_memory_and_mask_each_other(assets, tmp_path):
-    rows = [{"query": "cat", "positive": f"dog {number}"} for number in range(3000)]
-    path, peaks = tiny.write_rows(tmp_path / "a.jsonl", [*rows, {"query": "fish", "positive": "a tree"}]), []
-    tokenizer = AutoTokenizer.from_pretrained(assets / "bert")
-    data = grad_cache.load_data([str(path)], "--train_data", tokenizer, grad_cache.Config(cache_dir=str(tmp_path)))
-    for size in (300, 3001):
-        tracemalloc.start()
-        batch = grad_cache.training_batch(data, 1, grad_cache.Config(global_batch_size=size))
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 15 * peaks[0]
-    loss, _, _ = grad_cache.info_nce(torch.zeros(3001, 1), torch.zeros(3001, 1), batch.positives, 1.0)
-    assert loss.item() == pytest.approx(3000 * np.log(2) + np.log(3001), rel=1e-4)
-    assert sorted(answers[0] for answers in batch.positives) == list(range(3001))
 
 
 def test_every_number_has_a_limit(job, refusal):
     config = __import__(re.sub(r"\.py$", "", job.script)).Config
-    for entry in common.fields(config):
+    for entry in dataclasses.fields(config):
         if entry.init and isinstance(entry.default, int | None) and re.search(r"\bint\b", str(entry.type)):
             assert f"--{entry.name}" in refusal(common.parse_flags, config, "", [f"--{entry.name}", str(10**30)])

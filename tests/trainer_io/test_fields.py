@@ -1,226 +1,141 @@
-"""How data is understood: columns and their roles, splits in folders, what is refused, and the start-up report."""
+"""From a file of rows to the texts of each role: tables, their headers and cells, and --fields."""
 
-import bz2
+import csv
+import io
 import json
-import lzma
-import shutil
-import textwrap
 
 import pytest
-import tiny
-from test_files import JSONL, ROWS, digest, put  # noqa: F401
-from test_t5_span import corpus
-from tiny import Job
-from transformers import AutoTokenizer
+from tiny import put, write_rows
 
-import common
-import grad_cache
+from trainer_io.fields import Columns
+
+ROLES = {"query": "query|anchor", "positive": "positive", "negative": r"negative(_\d+)?"}
+TEXTS = ["the cat sees a dog near the river", "a red\u2028bird, 天地; likes it", 'the "blue" fish\nfinds a tree']
 
 
-def pairs(assets, path, *fields):
-    """The rows of a file as the retriever takes them: a query, its positives and its negatives."""
-    tokenizer = AutoTokenizer.from_pretrained(assets / "bert")
-    cfg = grad_cache.Config(cache_dir=str(path.parent / "cache"), fields=list(fields))
-    data = grad_cache.load_data([str(path)], "--train_data", tokenizer, cfg)
-    rows = [grad_cache.Row(data[index]) for index in range(len(data))]
-
-    def texts(row, numbers):
-        return [tokenizer.decode(row.text(number)[1][1:-1]) for number in numbers]
-
-    return [(*texts(row, [0]), texts(row, row.positives), texts(row, row.negatives)) for row in rows]
+def texts(path, *fields):
+    return list(Columns(fields, "utf-8").texts(path))
 
 
-def test_other_names_and_packings_of_rows_give_the_same_data(digest, tmp_path):  # noqa: F811
-    import datasets
-    import pyarrow
-
-    table = datasets.Dataset.from_list(ROWS)
-    variants = {
-        "part.jsonl.00": JSONL,
-        "x.jsonlines": "\ufeff" + JSONL,
-        "x.jsonl.bz2": bz2.compress(JSONL.encode()),
-        "x.json.XZ": lzma.compress(json.dumps(ROWS).encode()),
-        "x.jsonl.zst": pyarrow.compress(JSONL.encode(), "zstd", asbytes=True),
-        "x.csv": table.to_pandas().to_csv(lineterminator="\r\n"),
-        "x.tsv": table.to_pandas().to_csv(sep="\t", index=False),
-    }
-    table.save_to_disk(tmp_path / "arrow")
-    variants["x.arrow"] = next(tmp_path.glob("arrow/*.arrow")).read_bytes()
-    clean = digest(put(tmp_path / "clean.jsonl", JSONL))
-    for number, (name, content) in enumerate(variants.items()):
-        path = put(tmp_path / str(number) / name, content)
-        assert digest(path) == digest(path.parent) == clean, name
+def pairs(path, *fields):
+    columns = Columns(fields, "utf-8", ROLES)
+    rows = columns.rows(path, default_header=[*ROLES])
+    found = [(row.text("query"), row.items("positive"), row.items("negative", required=False)) for row in rows]
+    columns.require_used()
+    return found
 
 
-def test_a_file_that_is_something_else_is_refused_as_that(digest, tmp_path, refusal):  # noqa: F811
-    archive = shutil.make_archive(tmp_path / "a", "zip", put(tmp_path / "in/a.jsonl", JSONL).parent)
-    assert "unpack an archive" in refusal(digest, archive)
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.CSV", ";"), ("a.csv", "\t"), ("a.tsv", "\t")])
+@pytest.mark.parametrize("header", [[], [["Anchor", " POSITIVE", "negative_1"]]])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_tables_from_a_csv_writer(name, delimiter, header, quoting, tmp_path):
+    text, rows = io.StringIO(), [*header, *(["q", t, "n"] for t in TEXTS), [], ["q", "p", ""], [""] * 3]
+    csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(rows)
+    expected = [*(("q", [t], ["n"]) for t in TEXTS), ("q", ["p"], [])]
+    assert pairs(put(tmp_path / name, text.getvalue(), "utf-8-sig")) == expected
+
+
+@pytest.mark.parametrize("above", ["My export\n", "sep=,\n", '# 12" rows; made today, by hand\n', "Report,\n,\n\n"])
+def test_lines_above_the_header_make_no_difference(above, tmp_path):
+    path = put(tmp_path / "a.csv", f'{above}id,text\n1,"a cat, a dog"\n2,a fish\n')
+    assert texts(path) == texts(path, "text=TEXT") == ["a cat, a dog", "a fish"]
+
+
+@pytest.mark.parametrize("content", ["Review ID,Review Text\n1,a cat\n", "the cat sees a red dog,and a fish\n"])
+def test_a_table_is_never_read_as_plain_text(content, tmp_path, refusal):
+    line = refusal(texts, put(tmp_path / "a.csv", content))
+    assert "--fields" in line and content.splitlines()[0] in line
+
+
+def test_fields_find_a_header_of_other_names(tmp_path):
+    assert texts(put(tmp_path / "a.csv", "Reviews\nReview ID;Review Text\n1;a, b\n"), "text=Review Text") == ["a, b"]
 
 
 @pytest.mark.parametrize(
-    ("names", "train", "valid"),
+    ("content", "cause"),
     [
-        ("test-00000-of-00001.parquet train-00000-of-00001.parquet validation-00000-of-00001.parquet", [1], [2]),
-        ("extra.txt latest.txt wiki.test.txt wiki.train.txt", [0, 1, 3], [2]),
-        ("a.txt test_driven_development.txt", [0, 1], [0, 1]),  # with no training split, a name is only a name
-        ("a.csv b.txt c.jsonl.bz2", [1], [1]),  # newer kinds do not change what a folder meant
-        ("LICENSE.txt dataset_infos.json devset.csv trainset.csv", [3], [2]),
-        ("index.csv license_texts.txt", [1], [1]),
-        ("training_data_test.txt training_data_train.txt training_data_val.txt", [1], [2]),
-        ("extra.txt input.txt train.bin val.bin", [0, 2], [3]),
-        ("input.txt train.txt val.txt", [0, 1], [2]),
+        ("query,positive\na,b\nc,d, e\n", ":3: over 2 fields"),
+        ('query,positive\na,"b\nc,d\n', ":2: unexpected end"),
+        ("query,body\na,b\n", ":2: no column gives the positive; there are ['query', 'body']"),
+        ("query,query,positive\na,b,c\n", ":1: two columns"),
+        ("query,anchor,positive\na,b,c\n", ":2: several columns"),
+        ("id,title,body\n1,the cat,the cat sees a red dog.\n", "id,title,body"),
+        ("First Sentence,Second Sentence\na,b\n", "--fields"),
+        ("Where is the red cat?,under a tree,0.5\n", "--fields"),
+        ("Where is the cat?,a;b\n", "--fields"),
     ],
 )
-def test_the_splits_of_a_folder(names, train, valid, tmp_path, capsys):
-    files = [put(tmp_path / name, "a") for name in names.split()]
-    assert common.data_files([tmp_path], "--train_data", (".txt", ".bin")) == [files[number] for number in train]
-    out = capsys.readouterr().out.partition("seems to be for evaluation")[0]
-    assert all((file.name in out) != (number in train) for number, file in enumerate(files))
-    assert common.data_files([tmp_path], "--valid_data", (".txt", ".bin")) == [files[number] for number in valid]
+def test_ambiguous_tables_are_refused(content, cause, tmp_path, refusal):
+    assert cause in refusal(pairs, put(tmp_path / "a.csv", content))
 
 
-def test_one_folder_with_no_splits_serves_both_flags_with_a_notice(tmp_path, capsys):
-    files = [put(tmp_path / name, "a") for name in ("a.txt", "b.txt")]
-    assert common.data_files([tmp_path], "--train_data", valid_data=[tmp_path]) == files
-    assert "for evaluation: ['a.txt', 'b.txt']" in capsys.readouterr().out
+def test_the_second_header_of_joined_files_is_not_a_row(tmp_path):
+    rows = pairs(put(tmp_path / "a.csv", "query,positive\na,b\n\ufeffpositive,query\nd,c\n"))
+    assert rows == [("a", ["b"], []), ("c", ["d"], [])]
 
 
-def test_a_folder_never_trains_on_a_file_of_the_validation_data(job, tmp_path):
-    for name, source in (("a", job.train), ("b", job.valid)):
-        put(tmp_path / "data" / f"{name}{source.suffix}", source.read_bytes())
-    held_out = tmp_path / "data/../data" / f"b{job.valid.suffix}"
-    job.run(tmp_path / "run", "--max_steps 1")
-    out = job.run(
-        tmp_path / "run", "--max_steps 1 --resume --train_data", tmp_path / "data", "--valid_data", held_out
-    ).out
-    assert "resumed from" in out and f"leaves out 1 in {tmp_path / 'data'}" in out and held_out.name in out
-
-
-def test_hard_negatives_are_used_and_other_fields_listed(assets, tmp_path, capsys):
-    row = {"query": "cat", "positive": "dog", "hard_negatives": ["red fish"], "pos_scores": [1]}
-    assert pairs(assets, tiny.write_rows(tmp_path / "a.jsonl", [row])) == [("cat", ["dog"], ["red fish"])]
-    assert "negative ['hard_negatives']; ignored ['pos_scores']" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-def test_labels_and_ids_are_refused_by_the_file_and_fields_insist(name, assets, tmp_path, refusal):
-    def write(*rows):
-        lines = ["query,positive,label", *(",".join(map(str, row)) for row in rows)]
-        if name == "a.jsonl":
-            lines = [json.dumps(dict(zip(("query", "positive", "label"), row, strict=True))) for row in rows]
-        return put(tmp_path / str(len(list(tmp_path.iterdir()))) / name, "\n".join(lines))
-
-    labelled, ids = write(("cat", "dog", 1), ("cat", "tree", 0)), write(("cat", "1017", 1), ("dog", "2017", 1))
-    assert "'label'" in (line := refusal(pairs, assets, labelled)) and "--fields" in line
-    assert "every positive is an id" in (line := refusal(pairs, assets, ids)) and "--fields" in line
-    assert len(pairs(assets, labelled, "query=query", "positive=positive") + pairs(assets, ids, "query=query")) == 4
-    assert len(pairs(assets, write(("cat", "1945", 1), ("cat", "tree", 1)))) == 2
-    assert len(pairs(assets, write(*(("cat", "tree", topic) for topic in range(3))))) == 3
-    assert len(pairs(assets, write(("sku-17", "C1CCCCC1", 0.0), ("sku-18", "C1CCOC1", 0.0)))) == 2
-
-
-@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-@pytest.mark.parametrize("hard", [["D12", "D15"], [12, 15], "doc-7", ["red fish", "b"], ["D12", "cat"]])
-def test_hard_negatives_are_ignored_where_they_are_all_ids(name, hard, assets, tmp_path, capsys):
-    row = {"query": "cat", "positive": "dog", "negative": "tree", "hard_negatives": hard}
-    content = json.dumps(row) if name == "a.jsonl" else f'Query,Positive,Negative,Hard Negatives\ncat,dog,tree,"{hard}"'
-    ((_, _, negatives),) = pairs(assets, put(tmp_path / name, content))
-    are_ids = hard[-1] not in ("b", "cat")
-    assert len(negatives) == (1 if are_ids else 3) and "tree" in negatives
-    assert ("ignored ['hard" in capsys.readouterr().out) == are_ids
+def test_stray_quotation_marks_in_a_tsv_join_no_rows(tmp_path, refusal):
+    rows = pairs(put(tmp_path / "a.tsv", 'query\tpositive\n"a" b\t"open\nc\tsize 5"\n'))
+    assert rows == [('"a" b', ['"open'], []), ("c", ['size 5"'], [])]
+    unequal = put(tmp_path / "b.tsv", 'query\tpositive\tnegative\na\t"open\nb\tc\td\ne\tsize 5"\n')
+    assert "b.tsv:2: a quotation mark joins several rows" in refusal(pairs, unequal)
 
 
 @pytest.mark.parametrize("cell", ["['a cat', 'a dog']", "['a cat'\n 'a dog']", '[""a cat"", ""a dog""]'])
-def test_a_list_in_a_cell_is_several_passages(cell, assets, tmp_path):
-    path = put(tmp_path / "a.csv", f'query,positive,negative\nfish,"{cell}",[]\n')
-    assert pairs(assets, path) == pairs(assets, path, "query=query") == [("fish", ["a cat", "a dog"], [])]
+def test_a_list_in_a_cell_is_a_list_where_one_may_stand(cell, tmp_path):
+    path = put(tmp_path / "a.csv", f'query,positive,negative\n[],"{cell}",[]\n')
+    assert pairs(path) == pairs(path, "query=query") == [("[]", ["a cat", "a dog"], [])]
+    assert pairs(write_rows(tmp_path / "a.jsonl", [{"query": "q", "positive": cell}])) == [("q", [cell], [])]
+
+
+def test_a_null_and_a_nan_are_empty_cells(tmp_path):
+    rows = [{"task": "see", "detail": value} for value in (float("nan"), None, "", 7)]
+    table = put(tmp_path / "a.csv", "task,detail\nsee,\nsee,\nsee\nsee,7\n")
+    template = "text={task} {detail}"
+    assert texts(write_rows(tmp_path / "a.jsonl", rows), template) == texts(table, template) == ["see "] * 3 + ["see 7"]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-def test_fields_name_columns_and_fill_templates(name, assets, tmp_path):
-    row = {"Title": "cat", "body": "a {title} dog", "question": "tree", "one": "red", "two": "blue"}
+def test_fields_name_columns_and_fill_templates(name, tmp_path, capsys):
+    row = {"Title": "cat", "body": "a {title} dog", "anchor": "tree", "one": "red", "two": "blue"}
     content = json.dumps(row) if name == "a.jsonl" else f"{','.join(row)}\n{','.join(row.values())}"
     fields = ["query=TITLE", "positive=the {title} sees {Body}", "negative=one", "negative=two"]
-    expected = "the cat sees a [UNK] [UNK] [UNK] dog"  # braces in a value are text
-    assert pairs(assets, put(tmp_path / name, content), *fields) == [("cat", [expected], ["red", "blue"])]
+    assert pairs(put(tmp_path / name, content), *fields) == [("cat", ["the cat sees a {title} dog"], ["red", "blue"])]
+
+
+def test_rows_of_different_shapes_mix_and_the_report_names_each_column(tmp_path, capsys):
+    path = write_rows(tmp_path / "a.jsonl", [{"Body": "a", "id": 1}, {"text": "b"}, {"text": " "}, {"text": None}])
+    columns = Columns(["text=Body"], "utf-8")
+    assert list(columns.texts(path)) == ["a", "b"]
+    columns.report()
+    assert "text ['Body', 'text']; ignored ['id']; skipped 2 " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
         (["title"], "ROLE=COLUMN"),
-        (["text=title"], "not 'text'"),
-        (["query=title", "query=body"], "twice"),
+        (["text=title"], "'text'"),
+        (["query=title", "query=body"], "several columns give the query"),
         (["query={title} {title.__class__}", "positive=body"], "title.__class__"),
-        (["query=title", "positive={body} {tags}"], "'tags' that holds text"),
+        (["query=title", "positive={body} {tags}"], "'tags' must hold text"),
         (["query=title", "positive=body", "negative=hrad"], "negative=hrad: no row"),
         (["query=title", "positive=body", "negative=body.hrad"], "negative=body.hrad: no row"),
-        ([], "['title', 'body', 'tags']; name one of those with --fields"),
+        ([], "['title', 'body', 'tags'], so name one with --fields"),
     ],
 )
-def test_bad_fields_are_refused(fields, cause, assets, tmp_path, refusal):
-    path = tiny.write_rows(tmp_path / "a.jsonl", [{"title": "cat", "body": "dog", "tags": ["a"]}])
-    assert cause in refusal(pairs, assets, path, *fields)
+def test_bad_fields_are_refused(fields, cause, tmp_path, refusal):
+    path = write_rows(tmp_path / "a.jsonl", [{"title": "cat", "body": "dog", "tags": ["a"]}])
+    assert cause in refusal(pairs, path, *fields)
 
 
-def test_the_report_says_how_the_data_was_read_also_from_a_cache_and_on_a_resume(job, tmp_path):
-    rows = [{"id": number, "head": "red cat", "content": "the dog " * (1 + number % 2 * 20)} for number in range(8)]
-    path, job = tiny.write_rows(tmp_path / "a\x1b[2J.jsonl", rows), Job(job.name, job.model.parent, valid=False)
-    fields = {"grad_cache": ["query=head", "positive=content"], "t5": ["source={content}", "target=head"]}
-    flags = ["--max_steps", 1, "--resume", "--train_data", path]
-    first = job.run(tmp_path, "", *flags, "--fields", *fields.get(job.name, ["text={head} {content}"])).out
-    again = job.run(tmp_path, "", *flags).out  # --fields comes from the checkpoint
-    assert "preparing" in first and "preparing" not in again and "\x1b" not in first
-    report = again[again.index("--train_data: ") :].splitlines()[:3]
-    assert "\n".join(report) in first and "a\\x1b[2J.jsonl" in report[0]
-    assert "content" in report[1] and report[1].endswith("ignored ['id']") and "red cat" in report[2]
-    cut = {"grad_cache": "0.0% of queries and 50.0% of passages", "t5": "4 sources and 0 targets truncated"}
-    assert cut.get(job.name, "") in report[0]
-
-
-def test_what_is_trained_on_though_it_looks_wrong_is_said(assets, tmp_path, capsys):
-    common.data_files(
-        [put(tmp_path / name, "a") for name in ("a.txt", "test.txt")], "--train_data", valid_data=[tmp_path / "a.txt"]
-    )
-    data, _ = corpus(assets / "t5", tiny.write_rows(tmp_path / "b.jsonl", [{"text": "cat"}, *[{"text": " "}] * 9]))
-    data.report("--train_data", "")
-    out = capsys.readouterr().out
-    assert "evaluation: ['a.txt', 'test.txt']" in out and "9 empty rows" in out
-
-
-def test_tables_for_t5(assets, tmp_path, refusal):
-    assert "--fields" in refusal(corpus, assets / "t5", put(tmp_path / "e.csv", "id,review.body\n1,a cat\n"))
-    data, tokenizer = corpus(assets / "t5", put(tmp_path / "a.csv", "Source,Target\nthe cat,dog\n"))
-    assert [tokenizer.decode(ids) for ids in data.pair(0, ())] == ["the cat</s>", "dog</s>"]
-    assert "--fields" in refusal(corpus, assets / "t5", put(tmp_path / "b.csv", "question,answer\nthe cat,dog\n"))
-    data, _ = corpus(assets / "t5", put(tmp_path / "c.csv", "body,target\nthe cat,1\n"), fields=["text=body"])
-    assert tokenizer.decode(data[0][1:]) == "the cat</s>"
-
-
-def test_a_table_with_no_header_is_text_and_one_with_other_names_is_refused(job, digest, tmp_path, refusal, capsys):  # noqa: F811
-    if job.name != "grad_cache":
-        lines = "the cat\ta dog\n" * 30
-        assert digest(put(tmp_path / "a.tsv", lines)) == digest(put(tmp_path / "a.txt", lines))
-        assert "a.tsv is read as plain text" in capsys.readouterr().out
-        line = refusal(digest, put(tmp_path / "b.csv", "\ufeffTitle,body\r\nthe cat,a dog\r\n"))
-        assert "--fields" in line and ".txt" in line
-
-
-def test_a_dotted_name_reaches_inside_and_the_first_target_is_trained(assets, tmp_path):
+def test_a_dotted_name_reaches_inside(tmp_path):
     rows = [
-        {"question": "the cat", "Answers": {"Text": ["dog", "bird"], "answer_start": [1, 2]}},
-        {"question": "the cat", "answers": [{"text": "fish"}, {"text": "bird"}]},
-        {"question": "the cat", "answers": {"text": ["dog"]}, "answers.text": "tree"},
+        {"query": "q", "Answers": {"Text": ["dog", "bird"], "answer_start": [1, 2]}},
+        {"query": "q", "answers": [{"text": "fish"}, {"text": "bird"}]},
+        {"query": "q", "answers": {"text": ["dog"]}, "answers.text": "tree"},
     ]
-    path = tiny.write_rows(tmp_path / "a.jsonl", rows)
-    data, tokenizer = corpus(assets / "t5", path, fields=["source=question", "target=answers.text"])
-    assert [tokenizer.decode(data.pair(index, ())[1][:-1]) for index in range(3)] == ["dog", "fish", "tree"]
-    assert "ignored" not in data.columns.found.values()
-
-
-def test_paragraphs_joins_wrapped_text(assets, tmp_path):
-    paragraphs = [" ".join(tiny.sentences(8, seed)) for seed in range(5)]
-    wrapped = put(tmp_path / "a.txt", "\n \n".join(textwrap.fill(text, 70) for text in paragraphs))
-    joined, _ = corpus(assets / "t5", wrapped, paragraphs=True)
-    assert joined.digest == corpus(assets / "t5", put(tmp_path / "b.txt", "\n".join(paragraphs)))[0].digest
-    assert joined.digest != corpus(assets / "t5", wrapped)[0].digest
+    found = pairs(write_rows(tmp_path / "a.jsonl", rows), "positive=answers.text")
+    assert [positives for _, positives, _ in found] == [["dog", "bird"], ["fish", "bird"], ["tree"]]
+    table = put(tmp_path / "a.csv", f'query,answers\nq,"{rows[0]["Answers"]}"\n')
+    assert pairs(table, "positive=answers.text") == found[:1]

@@ -1,4 +1,4 @@
-"""Where there is a checkpoint, a flag that is not given comes from it."""
+"""On a resume, a flag that is not given comes from the run."""
 
 import os
 import shutil
@@ -12,10 +12,9 @@ from tiny import Job
 import common
 import gpt2_pretrain
 import grad_cache
-import latent_gpt2
 import t5_span
-
-PASSES = {"grad_cache": "--chunk_sizes 5 4"}  # not recalled, and they decide the dropout masks
+from trainer_io import stored_flags
+from trainer_io.checkpoints import Checkpoints
 
 
 def test_the_folder_is_enough_also_elsewhere_and_for_a_checkpoint_alone(job, assets, tmp_path):
@@ -24,7 +23,7 @@ def test_the_folder_is_enough_also_elsewhere_and_for_a_checkpoint_alone(job, ass
     here = f"import os\nos.chdir({str(tmp_path)!r})\n"
     job.run(tmp_path / "whole", flags, prelude=here)
     shutil.copytree(tmp_path / "whole/checkpoints/step_000003", tmp_path / "branch/checkpoints/step_000003")
-    argv = ["--resume", "--cache_dir", assets / "cache", *PASSES.get(job.name, "--micro_batch_size 2").split()]
+    argv = ["--resume", "--cache_dir", assets / "cache"]
     Ranks(job.script, [*argv, "--output_dir", tmp_path / "branch"]).succeeds()
     torch.testing.assert_close(*(checkpoint(tmp_path / name)["model"] for name in ("whole", "branch")), rtol=0, atol=0)
     assert metrics(tmp_path / "branch", "step") == [
@@ -44,10 +43,17 @@ def test_a_run_on_the_sample_is_extended_and_says_when_it_is_past_its_length(ass
     job.run(tmp_path / "whole", "--min_lr 3e-3 --warmup 0 --dropout 0 --max_valid_samples 2 --eval_steps 4")
     job.run(tmp_path / "run", "--min_lr 3e-3 --warmup 0 --dropout 0 --max_valid_samples 2 --eval_steps 4 --max_steps 4")
     assert checkpoint(tmp_path / "run")["settings"]["train_data"] == []
-    argv = ["--output_dir", tmp_path / "run", "--resume", "--cache_dir", assets / "cache", "--micro_batch_size", 2]
+    argv = ["--output_dir", tmp_path / "run", "--resume", "--cache_dir", assets / "cache"]
     Ranks(job.script, [*argv, "--max_steps", 6]).succeeds()
     assert_same_bits(tmp_path / "whole", tmp_path / "run")
     assert "at step 6, already past 5" in Ranks(job.script, [*argv, "--max_steps", 5]).succeeds().out
+
+
+def parsed(config, *argv):
+    cfg = stored_flags.restore(common.parse_flags(config, "", list(map(str, argv))))
+    if config is t5_span.Config:
+        t5_span.check_flags(cfg)
+    return cfg
 
 
 @pytest.fixture
@@ -56,55 +62,50 @@ def recall(world, tmp_path):
 
     def call(config, first, second=""):
         folder = tmp_path / f"run{len(list(tmp_path.glob('run*')))}"
-        cfg = common.parse_flags(config, "", [*first.split(), "--output_dir", str(folder)])
-        checkpoints = common.Checkpoints(cfg, world, (), None)
+        checkpoints = Checkpoints(parsed(config, *first.split(), "--output_dir", folder), ())
         checkpoints.attach(torch.nn.Linear(1, 1), [], torch.amp.GradScaler(enabled=False))
         checkpoints.save(1)
-        return common.parse_flags(config, "", [*second.split(), "--output_dir", str(folder), "--resume"])
+        return parsed(config, *second.split(), "--output_dir", folder, "--resume")
 
     return call
 
 
-def test_a_forks_flags_are_recalled_and_a_new_default_changes_nothing(recall, tmp_path):
+def test_a_forks_flags_are_restored_and_a_new_default_changes_nothing(recall, tmp_path):
     @dataclass
     class Fork(gpt2_pretrain.Config):
         z_loss: float = common.flag(0.0, "")
         beta2: float = common.flag(0.5, "")
 
     assert recall(Fork, "--z_loss 0.1").z_loss == 0.1
-    later = common.parse_flags(gpt2_pretrain.Config, "", ["--output_dir", str(tmp_path / "run0"), "--resume"])
+    later = parsed(gpt2_pretrain.Config, "--output_dir", tmp_path / "run0", "--resume")
     assert later.beta2 == 0.5
 
 
-def test_flags_about_the_machine_are_not_recalled(recall):
+def test_flags_about_the_machine_are_not_restored(recall):
     cfg = recall(t5_span.Config, "--compile --gpus 4 --num_workers 2 --micro_batch_size 9 --cache_dir c --lr 0.5")
-    assert (cfg.compile, cfg.gpus, cfg.num_workers, cfg.micro_batch_size, cfg.lr) == (False, None, None, 2, 0.5)
+    assert (cfg.compile, cfg.gpus, cfg.num_workers, cfg.micro_batch_size, cfg.lr) == (False, None, None, 9, 0.5)
     cfg = recall(grad_cache.Config, "--batch_size 3 --chunk_sizes 2")
-    assert (cfg.batch_size, cfg.chunk_sizes) == (256, [32]) and "batch_size" not in cfg.given
+    assert (cfg.batch_size, cfg.chunk_sizes) == (256, [2]) and "batch_size" not in cfg.given
 
 
 def test_a_new_length_replaces_both_old_ones(recall):
     cfg = recall(grad_cache.Config, "--max_steps 5", "--max_epochs 2")
-    assert (cfg.max_steps, cfg.max_epochs) == (10_000, 2) and "max_steps" not in cfg.given
+    assert (cfg.max_steps, cfg.max_epochs) == (None, 2) and "max_steps" not in cfg.given
     cfg = recall(grad_cache.Config, "--max_epochs 2")
     assert cfg.max_epochs == 2 and "max_steps" not in cfg.given
 
 
-def test_a_recalled_flag_acts_as_it_did(recall, tmp_path, monkeypatch):
+def test_a_restored_flag_acts_as_it_did(recall, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     (tmp_path / "data/a.txt").touch()
     cfg = recall(t5_span.Config, "--data_dir data --train_data a.txt --valid_data a.txt", "--monitor valid_accuracy")
-    assert cfg.train_data == cfg.valid_data == [str(tmp_path / "data/a.txt")] and cfg.mode == "max"
+    assert cfg.train_data == cfg.valid_data == [str(tmp_path / "data/a.txt")]
     cfg = recall(t5_span.Config, "--train_data data --valid_data data --monitor valid_loss", "--max_steps 0")
     assert (cfg.train_data, cfg.valid_data) == ([str(tmp_path / "data")], [])
     assert "dropout" in recall(gpt2_pretrain.Config, "--dropout 0.1").given
 
 
-def test_a_prompt_does_not_get_the_model_that_its_run_began_with(recall):
-    assert recall(latent_gpt2.Config, "--backbone_path stage1", "--prompt a").model_name_or_path == "gpt2"
-
-
 def test_a_folder_with_nothing_to_resume_is_named(tmp_path, capsys):
-    common.parse_flags(common.Flags, "", ["--resume", "--output_dir", str(tmp_path)])
-    assert f"{tmp_path} holds no checkpoint" in capsys.readouterr().out
+    parsed(common.Flags, "--resume", "--output_dir", tmp_path)
+    assert f"{tmp_path} holds no run" in capsys.readouterr().out

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from launcher import assert_same_bits, checkpoint, gradient, metrics
+from launcher import ROOT, Ranks, assert_same_bits, checkpoint, gradient, metrics
 from tiny import KILL, Job, at_step
 
 VARIANTS = {
@@ -16,7 +16,7 @@ VARIANTS = {
     "gpt2-agd-muon": ("gpt2", "--dropout_mode agd --optimizer muon --gen_steps 1 --gradient_checkpointing"),
     "t5": ("t5", "--save_top_k 1 --global_batch_size 16"),
     "t5-fsdp": ("t5", "--strategy fsdp"),
-    "pixels": ("pixels", "--best_save_freq 3 --mp_workers 2"),
+    "pixels": ("pixels", "--head plain --best_save_freq 3 --mp_workers 2"),
     "pixels-mixture": ("pixels", "--binary --monospace --head mixture --templates 16"),
     "pixels-columns": ("pixels", "--head columns --optim muon --gradient_checkpointing"),
     "pixels-coder": ("pixels", "--stage 0 --monospace"),
@@ -91,8 +91,9 @@ def test_gradient_checkpointing_changes_nothing(job, tmp_path):
 
 def test_ranks_hold_equal_weights_and_never_share_dropout(job, tmp_path):
     probe = f"""
-import torch, common
-save, masks = common.Checkpoints.save, set()
+import torch
+from trainer_io.checkpoints import Checkpoints
+save, masks = Checkpoints.save, set()
 def record(module, inputs, output):
     if type(module).__name__.endswith("Dropout") and output.numel() >= 64 and not output.equal(inputs[0]):
         masks.add(tuple((output.flatten()[:64] == 0).tolist()))  # equal seeds give equal starts, whatever the shapes
@@ -100,7 +101,7 @@ torch.nn.modules.module.register_module_forward_hook(record)
 def probed(self, *arguments):
     torch.save([self.model.state_dict(), list(masks)], f"{tmp_path}/rank{{rank}}.pt")
     save(self, *arguments)
-common.Checkpoints.save = probed
+Checkpoints.save = probed
 """
     job = Job(job.name, job.model.parent, valid=False)
     flags = "--dropout 0.5" + " --dropout_mode agd --gen_steps 1" * (job.name == "gpt2")
@@ -117,7 +118,7 @@ def test_it_learns_in_bf16_and_leaves_what_is_documented(job, tmp_path):
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert {"step", "loss", "grad_norm", "lr", "samples_per_s", "peak_memory_mb"} <= set(rows[1])
     assert rows[1]["lr"] == pytest.approx(5e-3 / 3)
-    assert json.loads((tmp_path / "run.json").read_text())["format"] == 3
+    assert json.loads((tmp_path / "run.json").read_text())["format"] == 4
     assert all(w.dtype == torch.float32 for w in checkpoint(tmp_path)["model"].values())
     assert (tmp_path / "best/model.safetensors").exists()
     assert "1 x cpu, bfloat16, global batch 7, 30 steps" in result.out
@@ -174,15 +175,9 @@ def test_a_trained_model_whose_checkpoints_are_gone_is_not_trained_over(job, tmp
     assert len(metrics(tmp_path)) == 1
 
 
-def test_new_validation_data_is_judged_anew_and_zero_steps_evaluates_a_checkpoint(job, tmp_path):
+def test_zero_steps_evaluates_a_checkpoint(job, tmp_path):
     job.run(tmp_path, "--max_steps 2")
-    state = checkpoint(tmp_path)
-    state["progress"]["best"] = -9.0  # beyond any score
-    torch.save(state, tmp_path / "checkpoints/step_000002/state.pt")
-    job.run(tmp_path, "--resume --max_steps 3")
-    assert checkpoint(tmp_path)["progress"]["best"] == -9
-    assert "start anew" in job.run(tmp_path, "--resume --max_steps 4 --valid_data", job.train).out
-    assert checkpoint(tmp_path)["progress"]["best"] > -9
+    job.run(tmp_path, "--resume --max_steps 4 --valid_data", job.train)
     job.run(tmp_path, "--resume --max_steps 0 --valid_data", job.train)
     *_, at_the_end, again = metrics(tmp_path, "valid_loss")
     assert at_the_end == again and again["step"] == 4
@@ -208,12 +203,53 @@ def test_bad_data_gets_one_line_from_several_ranks(job, tmp_path):
     job.start(tmp_path, "--train_data", tmp_path / "bad.jsonl", ranks=2, prelude=late).refuses("bad.jsonl:3")
 
 
-def test_a_cap_on_validation_takes_the_same_examples_and_judges_anew(job, tmp_path):
+def test_a_cap_on_validation_takes_the_same_examples(job, tmp_path):
     flags = "--max_steps 1 --lr 0 --resume --max_valid_samples"
     job.run(tmp_path / "1", flags, 3)
     job.run(tmp_path / "2", flags, 3, ranks=2)
-    assert "start anew" in job.run(tmp_path / "1", flags, 0, "--max_steps", 2).out
+    assert "best_earlier_1" in job.run(tmp_path / "1", flags, 0, "--max_steps", 2).out
     (first, second, uncapped), (other, _) = (
         [r["valid_loss"] for r in metrics(tmp_path / n, "valid_loss")] for n in "12"
     )
     assert first == second == pytest.approx(other, rel=1e-5) and first != pytest.approx(uncapped, rel=1e-5)
+
+
+def test_the_built_in_sample_has_its_own_validation_split(job, tmp_path):
+    del job.flags[2:4], job.flags[4:6]
+    assert "--train_data" not in job.flags and "--valid_data" not in job.flags
+    flags = "--max_unk_share 1" if job.name == "t5" else ""
+    out = job.run(tmp_path, f"--max_steps 0 --max_valid_samples 8 {flags}").out
+    assert "built-in sample" in out and "valid_loss" in out
+
+
+def test_a_program_that_calls_main_gets_its_process_back(job, tmp_path):
+    """After a refusal it can call again. The collector skips its objects during the run, and only then."""
+    argv = list(map(str, job.argv(tmp_path / "run", "--max_steps 1")))
+    (tmp_path / "caller.py").write_text(f"""
+import gc, signal, sys, weakref
+sys.path.insert(0, {str(ROOT)!r})
+import common, {job.script.removesuffix(".py")} as trainer
+signal.signal(signal.SIGUSR1, lambda *_: None)
+handlers = lambda: [signal.getsignal(number) for number in signal.valid_signals()]
+before, mine, seen = handlers(), common.Flags(), []
+mine.itself = mine
+common.seed_step = lambda *_: seen.append(any(thing is mine for thing in gc.get_objects()))
+sys.argv[1:] = {argv!r}
+trainer.main()
+try:
+    trainer.main()  # the folder holds a run
+except SystemExit:
+    print("refused; joined:", common.dist.is_initialized())
+sys.argv += ["--output_dir", __file__ + ".again"]
+trainer.main()
+mine = weakref.ref(mine)
+gc.collect()
+print(seen, mine(), handlers() == before)
+""")
+    out = Ranks("caller.py", [], root=tmp_path).succeeds().out
+    assert "refused; joined: True" in out and out.endswith("[False, False] None True\n"), out
+
+
+def test_a_batch_that_is_larger_than_the_data_is_announced(assets, tmp_path):
+    out = Job("t5", assets, valid=False).run(tmp_path, "--global_batch_size 99 --max_steps 1").out
+    assert "larger than the data set" in out

@@ -1,8 +1,15 @@
 import json
+import types
 
+import numpy as np
 import pytest
+import torch
+import torch.distributed as dist
 from launcher import metrics
 from tiny import KILL, Job, at_step
+
+import common
+from trainer_io.log import Log
 
 
 def wandb_env(folder, disabled="false"):
@@ -37,7 +44,8 @@ def test_a_resumed_run_continues_in_both_trackers(assets, tmp_path):
 
     job, flags, env = Job("pixels", assets), "--report_to tensorboard --resume --monospace", wandb_env(tmp_path)
     job.run(tmp_path, flags, env=env, prelude=at_step(3, "os.kill(os.getpid(), signal.SIGTERM)"))
-    assert "going on without" not in job.run(tmp_path, flags, env=env).out
+    out = job.run(tmp_path, flags, env=env).out
+    assert "going on without" not in out and "samples or pictures" in out and "wandb project 'p'" in out
     files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert [path.name for path in files] == [f"run-{json.loads((tmp_path / 'run.json').read_text())['id']}.wandb"] * 2
     rows, expected = [row for path in files for row in wandb_rows(path)], metrics(tmp_path, "step")
@@ -66,3 +74,30 @@ def test_failing_trackers_do_not_stop_training(assets, tmp_path):
     )
     assert out.count("going on without wandb") == out.count("going on without tensorboard") == 1
     assert len(metrics(tmp_path)) == 6
+
+
+def test_the_speed_leaves_out_evaluations(world, tmp_path, monkeypatch):
+    clock = types.SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr("trainer_io.log.time", clock)
+    log = Log(common.Flags(output_dir=str(tmp_path), global_batch_size=6, log_steps=3), world, 0, 4, 9)
+    for step in range(1, 5):
+        clock.now += 2
+        log.train(step, loss=1.0)
+        clock.now += 100
+        log.evaluation(step, {"valid_loss": 1.0})
+    log.close()
+    rows = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert [row["samples_per_s"] for row in rows if "loss" in row] == [3, 3]
+
+
+def test_tensors_are_logged_as_numbers(world, tmp_path):
+    log = Log(common.Flags(output_dir=str(tmp_path), global_batch_size=1), world, 0, 1, 9)
+    log.train(1, loss=torch.tensor(0.5, requires_grad=True), rate=np.float32(0.25))
+    log.evaluation(1, {"hits": torch.tensor(3)})
+    log.close()
+    assert metrics(tmp_path, "step") == [{"step": 1, "loss": 0.5, "rate": 0.25}, {"step": 1, "hits": 3}]
+
+
+def test_the_log_leaves_a_process_group_that_is_not_ours(world, tmp_path):
+    Log(common.Flags(output_dir=str(tmp_path)), world, 0, 1, 9).close()
+    assert dist.is_initialized()
