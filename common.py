@@ -132,8 +132,9 @@ def _help_lines(config: type[Flags]) -> Iterator[str]:
 
 def _printable(message: str) -> str:
     """Users' names and texts stand in messages, and their control characters must not reach the terminal."""
-    controls = "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(controls, lambda found: ascii(found[0])[1:-1], message)
+    controls = "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
+    message, encoding = re.sub(controls, lambda found: ascii(found[0])[1:-1], message), sys.stdout.encoding or "utf-8"
+    return message.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(message: str) -> None:

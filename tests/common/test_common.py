@@ -1,5 +1,7 @@
+import io
 import math
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -55,3 +57,9 @@ def test_a_fault_that_only_a_later_rank_meets_is_reported(tmp_path):
 def test_the_order_is_the_released_one_in_four_bytes():
     order = common.epoch_order(3, 2, 100_003)
     assert order.itemsize == 4 and np.array_equal(order, np.random.default_rng([3, 2]).permutation(100_003))
+
+
+def test_a_terminal_gets_no_control_character_and_none_that_it_cannot_encode(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    common.say("café \x1b[2J \ud83d")
+    assert terminal.buffer.getvalue() == rb"caf\xe9 \x1b[2J \ud83d" + b"\n"
