@@ -36,6 +36,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM, ByT5Tokenizer
 
 import common
@@ -255,7 +256,9 @@ def main() -> None:
     checkpoints = Checkpoints(cfg, fixed, train_data=train and train.digest)
     metric = pick_metric(cfg, valid)
     exports = Exports(cfg.output_dir, metric, checkpoints.progress)
-    ranking = Ranking(cfg, metric, checkpoints.progress)  # of the epochs, for --patience and --save_top_k
+    ranking = restored_ranking(
+        metric, checkpoints.progress
+    )  # from an epoch to its score, for --patience and --save_top_k
     epoch_losses = checkpoints.progress.setdefault("epoch_losses", [])  # of the epoch under way
 
     model = build_model(cfg, source, world)
@@ -264,24 +267,30 @@ def main() -> None:
     optimizer = build_optimizer(parameters, cfg)
     scaler = torch.amp.GradScaler(enabled=False)  # never on: T5 overflows in fp16, so that is refused
     checkpoints.attach(model, [optimizer], scaler)  # on a resume, this loads them
+    step = checkpoints.step
+
+    def draw(step: int) -> list[Pair]:
+        """The global batch. The epoch is in the seed, so each epoch masks other spans."""
+        drawn = common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))
+        return [make_pair(train, index, (cfg.seed, epoch)) for epoch, index in drawn]
 
     def load(step: int) -> list[Batch]:
-        """This rank's micro-batches. The epoch is in the seed, so each epoch masks other spans."""
-        drawn = common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))
-        pairs = [make_pair(train, index, (cfg.seed, epoch)) for epoch, index in drawn]
-        return collate(pairs, cfg.micro_batch_size, train.pad, world)
+        """This rank's micro-batches."""
+        return collate(draw(step), cfg.micro_batch_size, world)
 
-    def report(step: int, scores: Json) -> Json:
+    def save(name: str) -> None:
+        export(model, source, exports, name, step)
+
+    def report(scores: Json) -> Json:
         """Log the scores, and export the model if it is the best so far."""
         log.evaluation(step, scores)
         if (valid or cfg.monitor) and metric.name in scores and exports.is_best(scores[metric.name]):
-            export(model, source, exports, "best", step)
+            save("best")
         return scores
 
     def epochs_after(step: int) -> int:
         return step * cfg.global_batch_size // len(train)
 
-    step = checkpoints.step
     log = Log(cfg, world, step, steps, len(train or ()))
     if steps and cfg.save_top_k == -1:
         gigabytes = min(steps, epochs_after(steps)) * 4 * model.num_parameters() / 1e9
@@ -289,51 +298,49 @@ def main() -> None:
     min_lr = cfg.lr if cfg.min_lr is None else cfg.min_lr
     if valid and (step == 0 or steps == 0):
         log.evaluation(step, evaluate(wrapped, valid, world))
-    last_step = step if ranking.is_out_of_patience() else steps
+    last_step = step if is_out_of_patience(ranking, cfg.patience) else steps
     batches = load(step + 1) if step < last_step else []
     while step < last_step:
         step += 1
         common.seed_step(cfg.seed, step, world.rank)
         loss = batch_backward(wrapped, batches, world)
         dist.all_reduce(loss)
-        shown, batches = batches[0], load(step + 1)  # the device is still busy, and the host first waits at .item()
+        batches = load(step + 1)  # the device is still busy, and the host first waits for it at .item()
 
-        norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)
-        grad_norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()  # FSDP gives a DTensor
+        grad_norm = whole(nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)).item()
         common.require_finite(step, grad_norm, scaler)
         lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=min_lr)
         for group in optimizer.param_groups:
             group["lr"] = lr
         if cfg.optimizer == "adamw_rms":
-            scale_lr_by_rms(optimizer)
+            scale_lr_by_rms(optimizer.param_groups)
         optimizer.step()
 
         epoch_losses.append(loss.item())
         log.train(step, loss=epoch_losses[-1], grad_norm=grad_norm, lr=lr)
         if cfg.show_training_ex and step % cfg.show_training_ex == 0:
-            show_example(wrapped, shown, source.tokenizer)
+            show_example(wrapped, draw(step)[0], source.tokenizer, world)
         epoch, scores = epochs_after(step), Json()
         if epoch > epochs_after(step - 1):  # an epoch has ended
-            scores = report(step, {"epoch": epoch, "avg_train_loss": float(np.mean(epoch_losses))})
+            scores = report({"epoch": epoch, "avg_train_loss": float(np.mean(epoch_losses))})
             epoch_losses.clear()
-            if valid and (common.due(step, cfg.eval_steps, steps) or ranking.needs_validation(epoch)):
-                scores |= report(step, evaluate(wrapped, valid, world))
-            ranking.add(epoch, scores)
-            if ranking.keeps(epoch):
-                export(model, source, exports, f"epochs/epoch_{epoch:04d}", step)
-                ranking.remove_outranked()
-            if ranking.is_out_of_patience():
+            if valid and (common.due(step, cfg.eval_steps, steps) or needs_validation(epoch, metric, cfg)):
+                scores |= report(evaluate(wrapped, valid, world))
+            if metric.name in scores:
+                ranking[epoch] = scores[metric.name] * (1 if metric.mode == "min" else -1)
+            keep_epoch(epoch, ranking, save, cfg)
+            if is_out_of_patience(ranking, cfg.patience):
                 last_step = step
         if valid and "valid_loss" not in scores and common.due(step, cfg.eval_steps, last_step):
-            report(step, evaluate(wrapped, valid, world))
+            report(evaluate(wrapped, valid, world))
         if step < last_step and stop.on_any_rank(world):
             checkpoints.save(step, stopping=True)
             return log.close()
         if common.due(step, cfg.save_steps, last_step):
             checkpoints.save(step)
     if step < steps:
-        say(f"stopping early: {metric.name} has not improved since epoch {ranking.best_first()[0]}")
-    export(model, source, exports, "final", step)
+        say(f"stopping early: {metric.name} has not improved since epoch {best_first(ranking)[0]}")
+    save("final")
     log.finish(exports)
     stop.restore_handlers()
 
@@ -410,6 +417,9 @@ def window_sentinels(tokenizer: Any, window: int, cfg: Config) -> list[int]:
 
 # ---------------------------------------------------------------- Data
 
+Record = tuple[str, str]  # a source and its target, or a document and ""
+ROLES = {"text": "text", "source": "source", "target": "target"}  # each is found under its own name
+
 
 def documents(path: Path, supervised: re.Pattern[str], cfg: Config) -> Iterator[str]:
     """The lines of a text file, or its paragraphs. A supervised line always stands alone."""
@@ -420,85 +430,85 @@ def documents(path: Path, supervised: re.Pattern[str], cfg: Config) -> Iterator[
             paragraph += f" {line}"
             require(len(paragraph) < readers.MAX_LINE, f"{where}: the paragraph is too long; split it by blank lines")
         else:
-            yield from (paragraph, line)
+            yield from (paragraph.lstrip(), line)
             paragraph = ""
-    yield paragraph
+    yield paragraph.lstrip()
 
 
-def is_supervised(row: Row) -> bool:
-    """Many corpora use `source` for where a text came from, so unless --fields says which it is, `target` decides."""
-    named = {role for role, value in row.columns.entries if value in row.sources(role)}
-    if named and "text" not in named:
-        return True
-    if named == {"text"} or not row.sources("target"):
-        return False
-    return bool(row.items("target")) or not row.sources("text")
+def row_record(row: Row) -> Record:
+    """Many corpora use `source` for where a text came from, so it is a target that makes a row supervised."""
+    named = {role for role, value in row.columns.entries if value in row.sources(role)}  # by --fields
+    if named != {"text"} and (answers := row.items("target", required=False)):
+        cure = "fill it, name its column with --fields source=COLUMN, or read a document with --fields text=COLUMN"
+        source = row.sources("source") and row.text("source").strip()
+        require(source, f"{row.where}: the row has a target and no source; {cure}")
+        # Of several right answers, the first. A table's cell may also hold a JSON object that the model is to generate.
+        first = row.text("target") if row.is_table and isinstance(answers[0], dict) else answers[0]
+        if target := row.checked("target", first).strip():
+            return str(source), target
+    is_document = "text" in named if named else row.sources("text") or not row.sources("target")
+    text = row.text("text").strip() if is_document else ""
+    row.columns.skipped += not text
+    return text, ""
 
 
-def row_record(row: Row) -> tuple[str, str]:
-    """(source, target), or (text, "") for a document. A row with no text or no target gives two empty strings."""
-    if not is_supervised(row):
-        return row.text("text").strip(), ""
-    cure = "name one with --fields source=COLUMN, or take the row as a document with --fields text=COLUMN"
-    require(row.sources("source"), f"{row.where}: no column gives the source; {cure}")
-    source, answers = row.text("source").strip(), row.items("target") or [""]
-    # Of several right answers, the first. A table's cell may also hold a JSON object that the model is to generate.
-    target = row.text("target") if row.is_table and isinstance(answers[0], dict) else answers[0]
-    if not (target := row.checked("target", target).strip()):
-        return "", ""
-    require(source, f"{row.where}: the source is empty; fill it or remove the row")
-    return source, target
-
-
-def records(path: Path, columns: Columns, cfg: Config) -> Iterator[tuple[str, str]]:
-    """Yield (source, target) for a supervised row or line, and (text, "") for a document."""
+def records(files: list[Path], columns: Columns, cfg: Config) -> Iterator[Record]:
+    """A long supervised row is cut short. A document comes in parts, and ("", "") marks its end."""
     question, answer = (re.sub("[:：]", "[:：]", re.escape(m)) for m in (cfg.question_marker, cfg.answer_marker))
     supervised = re.compile(rf"({question}.*){answer}\s*(\S.*)", re.DOTALL)
-    if readers.holds_rows(path, cfg.encoding):
-        found: Any = map(row_record, columns.rows(path))
-    else:
-        found = ((text.strip(), "") for text in documents(path, supervised, cfg) if text)
-    for text, target in found:
-        if not text:
-            columns.skipped += 1
-        elif not target and (match := supervised.fullmatch(text)):
-            yield match[1].rstrip(), match[2]
-        else:
-            yield text, target
-
-
-def short_records(files: list[Path], columns: Columns, cfg: Config) -> Iterator[tuple[str, str, bool]]:
-    """(source, target, whether the record ends there), with a long document in parts and a long row cut short."""
     for path in files:
-        for text, target in records(path, columns, cfg):
+        lines = ((text, "") for text in documents(path, supervised, cfg))
+        for text, target in map(row_record, columns.rows(path)) if readers.holds_rows(path, cfg.encoding) else lines:
+            if not target and (match := supervised.fullmatch(text)):
+                text, target = match[1].rstrip(), match[2]
             if target:
-                yield next(cache.text_parts(text)), next(cache.text_parts(target)), True
-            else:
-                *parts, last = cache.text_parts(text)
-                yield from ((part, "", False) for part in parts)
-                yield last, "", True
+                yield next(cache.text_parts(text)), next(cache.text_parts(target))
+            elif text:
+                yield from ((part, "") for part in (*cache.text_parts(text), ""))
 
 
-class Corpus(cache.Cache):
-    """Windows of packed text, and supervised rows.
+def pack(texts: Iterator[Record], source: models.Source, window: int, cfg: Config, counts: Any) -> Iterator[list[int]]:
+    """Yield an example for each supervised row, and for each full window of the documents' tokens.
 
     An example is the length of its source, the source and the target. A window has no source yet, so it is [0, *text].
     """
+    tokenizer = source.tokenizer
+    encode_documents, encode_row = plain_encoder(tokenizer), supervised_encoder(tokenizer)
+    eos, unk = tokenizer.eos_token_id, models.unknown_id(tokenizer)
+    S, T = cfg.source_max_token_len - 1, cfg.target_max_token_len - 1  # less the end-of-sequence token
+    stream: list[int] = []
+    for group in cache.text_batches(texts):
+        encoded = iter(encode_documents([text for text, answer in group if not answer]))
+        for text, answer in group:
+            ids, target = encode_row([text, answer]) if answer else (next(encoded), [])
+            source.require_embedded(both := ids + target)
+            counts.update(tokens=len(both), unknown=both.count(unk))
+            if answer:
+                counts.update(supervised=1, cut_sources=len(ids) > S, cut_targets=len(target) > T)
+                counts.update(target_tokens=len(target), target_unknown=target.count(unk))
+                yield [len(ids[:S]) + 1, *ids[:S], eos, *target[:T], eos]
+            else:
+                stream += ids if text else [eos]
+                while len(stream) >= window:
+                    yield [0, *stream[:window]]
+                    del stream[:window]
+    if len(stream) > 1:  # the tail, unless it is only the last end-of-sequence
+        yield [0, *stream]
+
+
+class Corpus(cache.Cache):
+    """The examples of `pack`, and what `make_pair` needs for them."""
 
     def __init__(self, files: list[Path], flag_name: str, source: models.Source, cfg: Config) -> None:
         tokenizer, limits = source.tokenizer, (cfg.source_max_token_len, cfg.target_max_token_len)
-        self.cfg, self.eos, self.pad = cfg, tokenizer.eos_token_id, tokenizer.pad_token_id
-        self.unk, self.window = models.unknown_id(tokenizer), max(limits)
+        self.cfg, self.eos, self.unk = cfg, tokenizer.eos_token_id, models.unknown_id(tokenizer)
+        window = max(limits)
         if cfg.training_objective == "span_corruption":
-            self.window = window_length(*limits, cfg.corruption_rate, cfg.mean_span_length)
-            self.sentinels = window_sentinels(tokenizer, self.window, cfg)
-        counts, columns = (
-            Counter[str](),
-            Columns(cfg.fields, cfg.encoding, {r: r for r in ("text", "source", "target")}),
-        )
-        settings = self.window, limits, cfg.question_marker, cfg.answer_marker, cfg.paragraphs
-        key = "spans", models.tokenizer_key(tokenizer), settings
-        examples = self._pack(short_records(files, columns, cfg), source, counts)
+            window = window_length(*limits, cfg.corruption_rate, cfg.mean_span_length)
+            self.sentinels = window_sentinels(tokenizer, window, cfg)
+        counts, columns = Counter[str](), Columns(cfg.fields, cfg.encoding, ROLES)
+        key = models.tokenizer_key(tokenizer), window, limits, cfg.question_marker, cfg.answer_marker, cfg.paragraphs
+        examples = pack(records(files, columns, cfg), source, window, cfg, counts)
         super().__init__(cfg.cache_dir, files, key, np.int32, examples, columns, counts)
         counts = self.counts  # an earlier run may have done the counting
         require(counts["tokens"], f"{flag_name}: {files[0]} holds no text, and no row with a target")
@@ -511,38 +521,14 @@ class Corpus(cache.Cache):
         )
         facts = (
             f"{counts['tokens']:,} tokens, {unknown:.2%} <unk>; {len(self) - counts['supervised']:,} "
-            f"windows of {self.window}; {counts['supervised']:,} supervised rows, with {counts['cut_sources']:,} "
+            f"windows of {window}; {counts['supervised']:,} supervised rows, with {counts['cut_sources']:,} "
             f"sources and {counts['cut_targets']:,} targets truncated"
         )
         inputs, target = (tokenizer.decode(ids[:32]) for ids in make_pair(self, 0))
         self.report(flag_name, facts, f"source {inputs!r}, target {target!r}")
 
-    def _pack(self, texts: Iterator[tuple[str, str, bool]], source: models.Source, counts: Any) -> Iterator[list[int]]:
-        """Yield an example for each supervised row, and for each full window of the documents' tokens."""
-        encode_documents, encode_row = plain_encoder(source.tokenizer), supervised_encoder(source.tokenizer)
-        S, T = self.cfg.source_max_token_len - 1, self.cfg.target_max_token_len - 1  # less the end-of-sequence token
-        stream: list[int] = []
-        for group in cache.text_batches(texts):
-            encoded = iter(encode_documents([text for text, answer, _ in group if not answer]))
-            for text, answer, ends in group:
-                ids, target = encode_row([text, answer]) if answer else (next(encoded), [])
-                both = ids + target
-                source.require_embedded(both)
-                counts.update(tokens=len(both), unknown=both.count(self.unk))
-                if answer:
-                    counts.update(supervised=1, cut_sources=int(len(ids) > S), cut_targets=int(len(target) > T))
-                    counts.update(target_tokens=len(target), target_unknown=target.count(self.unk))
-                    yield [len(ids[:S]) + 1, *ids[:S], self.eos, *target[:T], self.eos]
-                else:
-                    stream += [*ids, self.eos] if ends else ids
-                    while len(stream) >= self.window:
-                        yield [0, *stream[: self.window]]
-                        del stream[: self.window]
-        if len(stream) > 1:  # the tail, unless it is only the last end-of-sequence
-            yield [0, *stream]
-
-    def has_source(self) -> np.ndarray:
-        """For each example, whether it is a supervised row."""
+    def is_supervised(self) -> np.ndarray:
+        """For each example."""
         return self.values[self.offsets[:-1]] > 0
 
 
@@ -560,21 +546,18 @@ def load_splits(cfg: Config, source: models.Source) -> tuple[Any, Corpus | None]
         return train, None
     valid = load(valid_paths, "--valid_data")
     valid.keep(cfg.max_valid_samples)
-    can_match = cfg.monitor != "exact_match" or valid.has_source().any()
+    can_match = cfg.monitor != "exact_match" or valid.is_supervised().any()
     require(can_match, "--monitor exact_match needs supervised rows among the validation examples")
     return train, valid
 
 
-def collate(pairs: list[Pair], size: int, pad: int, world: World) -> list[Batch]:
+def collate(pairs: list[Pair], size: int, world: World) -> list[Batch]:
     """This rank's micro-batches of a global batch. Sorting puts short rows together, so that little is padded."""
 
-    def padded(rows: Sequence[np.ndarray]) -> tuple[Tensor, np.ndarray]:
-        """The ids (B, length) on the device, and where they are no padding."""
-        lengths = np.array([len(row) for row in rows])
-        mask = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.full(mask.shape, pad)
-        ids[mask] = np.concatenate(rows)
-        return common.to_device(ids, world.device), mask
+    def padded(rows: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
+        """The ids, on the device, and where they are no padding. That is masked, so any id will do for it."""
+        ids = pad_sequence([torch.tensor(row, dtype=torch.int64) for row in rows], batch_first=True, padding_value=-1)
+        return common.to_device(ids.clamp(min=0), world.device), ids >= 0
 
     batches, count = [], sum(len(target) for _, target in pairs)
     for rows, weights in common.micro_batches(sorted(pairs, key=lambda p: (len(p[1]), len(p[0]))), size, world):
@@ -710,16 +693,17 @@ def build_optimizer(parameters: list[Tensor], cfg: Config) -> torch.optim.Optimi
     return torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
 
 
+def whole(tensor: Tensor) -> Tensor:
+    """Under FSDP, each rank holds only its part of a norm."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 @torch.no_grad()
-def scale_lr_by_rms(optimizer: torch.optim.Optimizer) -> None:
+def scale_lr_by_rms(groups: list[Json]) -> None:
     """nanoT5's finding: T5's tensors differ so in size that Adam suits it only with steps in proportion to each."""
-    tensors = [group["params"][0] for group in optimizer.param_groups]
-    is_sharded = isinstance(tensors[0], DTensor)
-    squares = torch.stack([(tensor.to_local() if is_sharded else tensor).norm().square() for tensor in tensors])
-    if is_sharded:
-        dist.all_reduce(squares)
-    for group, tensor, total in zip(optimizer.param_groups, tensors, squares.tolist(), strict=True):
-        group["lr"] *= max(1e-3, math.sqrt(total / tensor.numel()))
+    norms = whole(torch.stack([group["params"][0].norm() for group in groups])).tolist()
+    for group, norm in zip(groups, norms, strict=True):
+        group["lr"] *= max(1e-3, norm / math.sqrt(group["params"][0].numel()))
 
 
 # ---------------------------------------------------------------- Evaluation and export
@@ -729,12 +713,13 @@ def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, world: World) -
     """Over the `chosen` examples: the loss, the right tokens and all tokens, and the rows that are wholly right."""
     totals, size = torch.zeros(4, dtype=torch.float64, device=world.device), valid.cfg.valid_batch_size
     for indices in common.batched(np.flatnonzero(chosen), 16 * size * world.size):
-        for batch in collate([make_pair(valid, index) for index in indices], size, valid.pad, world):
-            losses, likeliest = (scores.view_as(batch.target) for scores in wrapped(batch))
-            hits, lengths = (likeliest == batch.target) * batch.weights, batch.weights.sum(dim=1)
+        for batch in collate([make_pair(valid, index) for index in indices], size, world):
+            target, weights = batch.target, batch.weights
+            losses, likeliest = (scores.view_as(target) for scores in wrapped(batch))
+            hits = (likeliest == target) * weights
             # If each token is the likeliest after the true ones before it, greedy decoding generates just this target.
-            matches = ((hits * (batch.target != valid.unk)).sum(dim=1) == lengths) & (lengths > 0)
-            totals += torch.stack([(losses * batch.weights).sum(), hits.sum(), lengths.sum(), matches.sum()])
+            matches = (hits * (target != valid.unk) == weights).all(dim=1) * weights[:, 0]
+            totals += torch.stack([part.sum() for part in (losses * weights, hits, weights, matches)])
     dist.all_reduce(totals)
     return totals.tolist()
 
@@ -742,29 +727,30 @@ def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, world: World) -
 @torch.no_grad()
 def evaluate(wrapped: nn.Module, valid: Corpus, world: World) -> Json:
     """The masks depend on the example alone, so that all evaluations of all runs compare."""
-    has_source = valid.has_source()
+    is_supervised = valid.is_supervised()
     wrapped.eval()
-    span_loss, span_hits, span_tokens, _ = _sums(wrapped, valid, ~has_source, world)
-    row_loss, row_hits, row_tokens, matches = _sums(wrapped, valid, has_source, world)
+    span_loss, span_hits, span_tokens, _ = _sums(wrapped, valid, ~is_supervised, world)
+    row_loss, row_hits, row_tokens, matches = _sums(wrapped, valid, is_supervised, world)
     wrapped.train()
     tokens = span_tokens + row_tokens
     scores = {"valid_loss": (span_loss + row_loss) / tokens, "valid_accuracy": (span_hits + row_hits) / tokens}
     if span_tokens and row_tokens:
         scores |= {"span_loss": span_loss / span_tokens, "supervised_loss": row_loss / row_tokens}
     if row_tokens:
-        scores["exact_match"] = matches / int(has_source.sum())
+        scores["exact_match"] = matches / int(is_supervised.sum())
     return scores
 
 
 @torch.no_grad()
-def show_example(wrapped: nn.Module, batch: Batch, tokenizer: Any) -> None:
+def show_example(wrapped: nn.Module, pair: Pair, tokenizer: Any, world: World) -> None:
     """The prediction is of each target token from the true ones before it."""
-    length = int(batch.weights[0].sum())
-    wrapped.eval()
-    prediction = [token for token in wrapped(batch)[1][:length].tolist() if token < len(tokenizer)]
+    _, likeliest = wrapped.eval()(*collate([pair], 1, world))
     wrapped.train()
-    source = batch.source[0] if batch.source_mask is None else batch.source[0][batch.source_mask[0]]
-    for name, ids in (("source", source), ("target", batch.target[0, :length]), ("prediction", prediction)):
+    for name, ids in {
+        "source": pair[0],
+        "target": pair[1],
+        "prediction": likeliest[likeliest < len(tokenizer)],
+    }.items():
         say(f"{name:>10}: {tokenizer.decode(ids)!r}")
 
 
@@ -781,44 +767,41 @@ def export(t5: Any, source: models.Source, exports: Exports, name: str, step: in
     write()
 
 
+def keep_epoch(epoch: int, ranking: dict[int, float], save: Callable[[str], None], cfg: Config) -> None:
+    """Export the epoch if it is among the best. Only then are the epochs that it outranks removed."""
+    ranked, top_k = best_first(ranking), cfg.save_top_k
+    if top_k == -1 or epoch in ranked[:top_k]:
+        save(f"epochs/epoch_{epoch:04d}")
+        if top_k > 0 and dist.get_rank() == 0:
+            for outranked in ranked[top_k:]:
+                disk.remove(Path(cfg.output_dir, f"epochs/epoch_{outranked:04d}"))
+
+
 def pick_metric(cfg: Config, valid: Corpus | None) -> Metric:
     name = cfg.monitor or ("valid_loss" if valid else "avg_train_loss")
     mode = cfg.mode or ("min" if name.endswith("loss") else "max")
     return Metric(name, mode, valid.digest if valid and name != "avg_train_loss" else None)
 
 
-class Ranking:
-    """The epochs by their score, for --patience and --save_top_k. It is kept in `progress`, and so in checkpoints."""
+def restored_ranking(metric: Metric, progress: Json) -> dict[int, float]:
+    """Each epoch's score, signed so that the lowest is best. Those by another metric do not compare, and are let be."""
+    if progress.get("epoch_metric") != list(metric):
+        progress |= {"epoch_metric": list(metric), "epoch_scores": {}}
+    return progress["epoch_scores"]
 
-    def __init__(self, cfg: Config, metric: Metric, progress: Json) -> None:
-        self.cfg, self.metric = cfg, metric
-        if progress.get("epoch_metric") != list(metric):  # earlier scores do not compare, so those epochs are let be
-            progress |= {"epoch_metric": list(metric), "epoch_scores": {}}
-        self.scores: dict[int, float] = progress["epoch_scores"]  # signed, so that the lowest is best
 
-    def needs_validation(self, epoch: int) -> bool:
-        if every := self.cfg.check_val_every_n_epoch:
-            return epoch % every == 0
-        return self.metric.name != "avg_train_loss" and (self.cfg.patience > 0 or self.cfg.save_top_k > 0)
+def best_first(ranking: dict[int, float]) -> list[int]:
+    return sorted(ranking, key=ranking.__getitem__)
 
-    def add(self, epoch: int, scores: Json) -> None:
-        if (score := scores.get(self.metric.name)) is not None:
-            self.scores[epoch] = score if self.metric.mode == "min" else -score
 
-    def best_first(self) -> list[int]:
-        return sorted(self.scores, key=self.scores.__getitem__)
+def needs_validation(epoch: int, metric: Metric, cfg: Config) -> Any:
+    if cfg.check_val_every_n_epoch:
+        return epoch % cfg.check_val_every_n_epoch == 0
+    return metric.data and (cfg.patience or cfg.save_top_k > 0)
 
-    def keeps(self, epoch: int) -> bool:
-        return self.cfg.save_top_k == -1 or epoch in self.best_first()[: self.cfg.save_top_k]
 
-    @common.on_rank_zero
-    def remove_outranked(self) -> None:
-        for epoch in self.best_first()[self.cfg.save_top_k :] if self.cfg.save_top_k > 0 else []:
-            disk.remove(Path(self.cfg.output_dir, f"epochs/epoch_{epoch:04d}"))
-
-    def is_out_of_patience(self) -> bool:
-        best = self.best_first()[:1]
-        return 0 < self.cfg.patience <= sum(epoch > best[0] for epoch in self.scores)
+def is_out_of_patience(ranking: dict[int, float], patience: int) -> bool:
+    return 0 < patience <= sum(epoch > best for best in best_first(ranking)[:1] for epoch in ranking)
 
 
 # ---------------------------------------------------------------- Flags and launching
