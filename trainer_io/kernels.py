@@ -59,6 +59,19 @@ def _unchecked_mask(build: Callable[..., Any], **options: Any) -> Any:
     return build(**options)
 
 
+def skip_needless_masks(model: Any) -> None:
+    """GPT-2 waits for the device to see whether its positions restart. Where it is given none, they cannot."""
+
+    def choose(body: Any, inputs: tuple, options: dict[str, Any]) -> None:
+        given = [*inputs[1:], *map(options.get, ("attention_mask", "position_ids", "past_key_values"))]
+        is_plain = all(value is None for value in given)
+        body.config._attn_implementation = "sdpa_unmasked" if is_plain else "sdpa_unchecked"
+
+    if model.config.model_type == "gpt2" and model.config._attn_implementation == "sdpa_unchecked":
+        transformers.AttentionInterface.register("sdpa_unmasked", _sdpa)  # with no mask function, it gets no mask
+        model.base_model.register_forward_pre_hook(choose, with_kwargs=True)
+
+
 def keep_in_fp32(layer: nn.Module, device: torch.device) -> None:
     """Take one layer out of autocast."""
     layer.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
