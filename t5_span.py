@@ -474,7 +474,8 @@ def pack(texts: Iterator[Record], source: models.Source, window: int, cfg: Confi
     """
     tokenizer = source.tokenizer
     encode_documents, encode_row = plain_encoder(tokenizer), supervised_encoder(tokenizer)
-    eos, unk = tokenizer.eos_token_id, models.unknown_id(tokenizer)
+    eos = tokenizer.eos_token_id
+    unk: Any = models.unknown_id(tokenizer)  # None where nothing is out of vocabulary
     S, T = cfg.source_max_token_len - 1, cfg.target_max_token_len - 1  # less the end-of-sequence token
     stream: list[int] = []
     for group in cache.text_batches(texts):
@@ -712,7 +713,7 @@ def scale_lr_by_rms(groups: list[Json]) -> None:
 def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, world: World) -> list[float]:
     """Over the `chosen` examples: the loss, the right tokens and all tokens, and the rows that are wholly right."""
     totals, size = torch.zeros(4, dtype=torch.float64, device=world.device), valid.cfg.valid_batch_size
-    for indices in common.batched(np.flatnonzero(chosen), 16 * size * world.size):
+    for indices in common.batched(np.flatnonzero(chosen).tolist(), 16 * size * world.size):
         for batch in collate([make_pair(valid, index) for index in indices], size, world):
             target, weights = batch.target, batch.weights
             losses, likeliest = (scores.view_as(target) for scores in wrapped(batch))

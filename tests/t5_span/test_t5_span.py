@@ -1,24 +1,23 @@
 import copy
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from launcher import Ranks, assert_same_bits, checkpoint, gradient, metrics
-from test_commands import torchrun_arguments
+from launcher import Ranks, assert_same_bits, checkpoint, gradient, metrics, torchrun_arguments
+from t5_models import corpus
 from tiny import KILL, Job, at_step
 from transformers import Adafactor, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import common
 import t5_span
+from t5_span import make_pair
+from trainer_io import stored_flags
+from trainer_io.checkpoints import distinct_weights
 
 SENTINELS, EOS = range(-2, -2000, -1), -1
-
-
-def corpus(model, path, **flags):
-    cfg, tokenizer = t5_span.Config(cache_dir=str(path.parent / "cache"), **flags), AutoTokenizer.from_pretrained(model)
-    return t5_span.Corpus([str(path)], "--train_data", tokenizer, cfg), tokenizer
 
 
 def test_source_and_target_splice_back_to_the_window():
@@ -64,16 +63,16 @@ def test_packing_keeps_every_token_and_special_strings_stay_text(name, assets, t
     (tmp_path / "a.txt").write_text("\n".join(lines))
     data, tokenizer = corpus(assets / name, tmp_path / "a.txt", source_max_token_len=60)
     windows = [data[index][1:].tolist() for index in range(len(data))]
-    assert {len(window) for window in windows[:-1]} == {data.window}
+    assert {len(window) for window in windows[:-1]} == {t5_span.window_length(60, 512, 0.15, 3)}
     text = "".join("\n" if i == 1 else tokenizer.convert_ids_to_tokens(i) for window in windows for i in window)
     assert [line.strip() for line in text.replace("▁", " ").splitlines()] == lines
-    assert not {0, 2, *data.sentinels} & {i for window in windows for i in window}
-    assert tokenizer.convert_ids_to_tokens(data.sentinels[7]).lstrip("▁") == "<extra_id_7>"
-    draws = [data.pair(0, (1, epoch))[0].tolist() for epoch in (0, 0, 1, 2, 3)]
+    assert not {0, 2, *t5_span.sentinel_ids(tokenizer).values()} & {i for window in windows for i in window}
+    assert tokenizer.convert_ids_to_tokens(data.sentinels[2]).lstrip("▁") == "<extra_id_2>"
+    draws = [make_pair(data, 0, (1, epoch))[0].tolist() for epoch in (0, 0, 1, 2, 3)]
     assert draws[0] == draws[1] and len(set(map(tuple, draws))) > 1
 
 
-def test_supervised_rows(assets, tmp_path):
+def test_supervised_rows(assets, tmp_path, capsys):
     rows = [
         {"text": "问题：天地答案：人"},
         {"text": "问题:答案:山 答案: 水"},
@@ -81,12 +80,12 @@ def test_supervised_rows(assets, tmp_path):
     ]
     rows += [{"text": "山问题：天答案：地", "source": "wiki"}, {"text": "问题：天"}]
     data, tokenizer = corpus(assets / "mt5", tiny.write_rows(tmp_path / "a.jsonl", rows), target_max_token_len=5)
-    pairs = [[tokenizer.decode(ids) for ids in data.pair(index, ())] for index in range(len(data)) if data[index][0]]
+    pairs = [[tokenizer.decode(ids) for ids in make_pair(data, index)] for index in range(len(data)) if data[index][0]]
     assert pairs == [["问题：天地</s>", "人</s>"], ["问题:答案:山</s>", "水</s>"], ["a cat</s>", "dog dog dog dog</s>"]]
-    assert "3 supervised rows, with 0 sources and 1 targets truncated" in data.summary
+    assert "3 supervised rows, with 0 sources and 1 targets truncated" in capsys.readouterr().out
     (tmp_path / "b.txt").write_text("q. cat (a) dog\n")
     data, _ = corpus(assets / "mt5", tmp_path / "b.txt", question_marker="q.", answer_marker="(a)", max_unk_share=1)
-    assert tokenizer.decode(data.pair(0, ())[1]) == "dog</s>"
+    assert tokenizer.decode(make_pair(data, 0)[1]) == "dog</s>"
 
 
 @pytest.mark.parametrize(
@@ -113,12 +112,12 @@ def test_loss_and_gradient_equal_hugging_faces(name, assets, tmp_path, world):
     if name == "wide":
         tiny.build_t5(folder := tmp_path / "wide", multilingual=True, filler=66_000)
     data, _ = corpus(folder, assets / "mixed_train.txt", source_max_token_len=24)
-    pairs = [data.pair(index, ()) for index in range(5)]
+    pairs = [make_pair(data, index) for index in range(5)]
     assert len({len(target) for _, target in pairs}) > 1 and (name != "wide" or pairs[0][0][0] > 65_535)
     theirs, ours = (AutoModelForSeq2SeqLM.from_pretrained(folder) for _ in range(2))
     tensors = [[torch.tensor(ids[None], dtype=torch.int64) for ids in pair] for pair in pairs]
     expected = sum(theirs(input_ids=source, labels=target).loss * target.numel() for source, target in tensors)
-    loss = sum(t5_span.Seq2Seq(ours, torch.float32)(b) for b in data.batches(pairs, 3, world))
+    loss = sum(t5_span.Seq2SeqLoss(ours, world)(batch) for batch in t5_span.collate(pairs, 3, world))
     (loss + expected).backward()
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(
@@ -133,7 +132,7 @@ def test_fsdp_equals_ddp_and_each_resumes_the_other(assets, tmp_path):
     one, other = gradient(tmp_path / "ddp"), gradient(tmp_path / "deepspeed_stage_3")
     assert (one - other).norm() < 1e-5 * one.norm()
     assert "prediction:" in job.run(tmp_path / "ddp", flags, "--strategy", "fsdp", ranks=3).out
-    job.run(tmp_path / "deepspeed_stage_3", flags, ranks=1)
+    job.run(tmp_path / "deepspeed_stage_3", flags, "--strategy", "ddp", ranks=1)
     job.run(tmp_path / "whole", flags)
     for name in ("ddp", "deepspeed_stage_3"):
         for key in ("loss", "valid_loss"):
@@ -157,7 +156,7 @@ def test_a_separate_head_stays_separate_and_a_tied_one_tied(name, flags, separat
     model, saved = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "final"), checkpoint(tmp_path)["model"]
     assert model.lm_head.weight.equal(model.shared.weight) != separate and t5_span.shares_head(model.config) != separate
     assert model.decoder.embed_tokens.weight is model.shared.weight
-    torch.testing.assert_close(common.distinct_weights(model), saved, rtol=0, atol=0)
+    torch.testing.assert_close(distinct_weights(model), saved, rtol=0, atol=0)
 
 
 def test_epochs_patience_and_top_k_survive_a_resume(assets, tmp_path):
@@ -195,7 +194,7 @@ def test_a_run_that_its_training_loss_stops_early_is_evaluated_at_that_step(asse
 
 def test_the_defaults_follow_the_strategy_and_flags_win():
     def parsed(*flags):
-        cfg = common.parse_flags(t5_span.Config, "", flags)
+        t5_span.check_flags(cfg := common.parse_flags(t5_span.Config, "", flags))
         return cfg.optimizer, cfg.lr, cfg.weight_decay
 
     assert parsed() == ("adafactor", 1e-3, 0)
@@ -208,7 +207,7 @@ def test_adafactor_takes_the_steps_of_transformers_and_goes_on_from_its_state(de
     torch.manual_seed(0)
     ours = [torch.randn(shape, requires_grad=True) for shape in ((5000, 6), (3, 70), (9,), (4, 4))]
     theirs = [weight.detach().clone().requires_grad_() for weight in ours]
-    optimizer = t5_span._build_optimizer(ours, t5_span.Config(lr=0.1, weight_decay=decay))
+    optimizer = t5_span.build_optimizer(ours, t5_span.Config(optimizer="adafactor", lr=0.1, weight_decay=decay))
     reference = Adafactor(common.decay_groups(theirs, decay), 0.1, scale_parameter=False, relative_step=False)
     for step in range(8):
         for one, other in zip(ours, theirs, strict=True):
@@ -253,7 +252,7 @@ def test_exact_match_is_greedy_decodings_and_the_two_losses_stand_apart(assets, 
 def test_the_scaled_adamw_follows_its_formula():
     torch.manual_seed(0)
     tensors = [torch.nn.Parameter(torch.randn(4, 5) * size) for size in (3, 0.1, 1e-5)]
-    optimizer = t5_span._build_optimizer(tensors, t5_span.Config(optimizer="adamw_rms"))
+    optimizer = t5_span.build_optimizer(tensors, t5_span.Config(optimizer="adamw_rms", weight_decay=0.0))
     expected, means, squares = [t.detach().clone() for t in tensors], [0] * 3, [0] * 3
     for step in (1, 2, 3):
         for index, (tensor, group) in enumerate(zip(tensors, optimizer.param_groups, strict=True)):
@@ -262,7 +261,7 @@ def test_the_scaled_adamw_follows_its_formula():
             squares[index] = 0.95 * squares[index] + 0.05 * tensor.grad**2
             update = means[index] / (1 - 0.9**step) / (squares[index] / (1 - 0.95**step)).sqrt()
             expected[index] -= 0.02 * max(1e-3, expected[index].square().mean().sqrt()) * update
-        t5_span._scale_rates_by_rms(optimizer)
+        t5_span.scale_lr_by_rms(optimizer.param_groups)
         optimizer.step()
     torch.testing.assert_close([t.detach() for t in tensors], expected, rtol=1e-4, atol=1e-9)
 
@@ -291,7 +290,7 @@ def test_corrupt_spans_takes_a_list_and_says_when_sentinels_run_out():
 def test_a_supervised_row_has_sentinels_and_a_document_has_text(name, assets, tmp_path):
     rows = [{"source": "the <extra_id_0> sees", "target": "<extra_id_0> dog"}, {"text": "the <extra_id_0> sees"}]
     data, tokenizer = corpus(assets / name, tiny.write_rows(tmp_path / "a.jsonl", rows))
-    source, target = (tokenizer.convert_ids_to_tokens(ids) for ids in data.pair(0, ()))
+    source, target = (tokenizer.convert_ids_to_tokens(ids) for ids in make_pair(data, 0))
     sentinel = "▁" * (name == "mt5") + "<extra_id_0>"
     assert (source, target) == (["▁the", sentinel, "▁sees", "</s>"], [sentinel, "▁dog", "</s>"])
     assert sentinel not in tokenizer.convert_ids_to_tokens(data[1][1:])
@@ -306,7 +305,7 @@ def test_targets_that_cannot_be_spelled_are_judged_by_themselves_and_never_match
         def forward(self, batch):
             return torch.zeros(batch.target.numel()), batch.target.flatten()
 
-    assert t5_span.evaluate(Oracle(), data, data.cfg, world)["exact_match"] == 0.5
+    assert t5_span.evaluate(Oracle(), data, world)["exact_match"] == 0.5
 
 
 @pytest.mark.parametrize("name", ["t5", "mt5"])
@@ -316,6 +315,68 @@ def test_a_token_that_a_user_added_keeps_its_id(name, assets):
     assert t5_span.plain_encoder(tokenizer)(["a <hl> cat"]) == [tokenizer.encode("a <hl> cat")[:-1]]
 
 
-def test_sentinels_end_at_a_gap_in_their_numbers(assets, tmp_path):
-    data, _ = corpus(assets / "t5", tiny.write_rows(tmp_path / "a.jsonl", [{"text": "a cat"}]), source_max_token_len=24)
-    assert data.find_sentinels({"<extra_id_0>": 9, "<extra_id_1>": 8, "<extra_id_3>": 6}) == [9, 8]
+def test_a_gap_in_the_sentinels_that_a_window_needs_is_refused(refusal):
+    tokenizer = SimpleNamespace(get_vocab=lambda: {"<extra_id_0>": 9, "<extra_id_1>": 8, "<extra_id_3>": 6})
+    assert t5_span.window_sentinels(tokenizer, 40, t5_span.Config()) == [9, 8]
+    assert "needs 3 sentinels" in refusal(t5_span.window_sentinels, tokenizer, 60, t5_span.Config())
+
+
+def test_the_loss_that_a_reader_edits_runs_in_training_and_validation(assets, tmp_path):
+    job, flags = Job("t5", assets), "--max_steps 1 --dropout 0"
+    doubled = "import torch.nn.functional as F\nF.cross_entropy = lambda *a, f=F.cross_entropy, **k: 2 * f(*a, **k)"
+    job.run(tmp_path / "plain", flags)
+    job.run(tmp_path / "edited", flags, prelude=doubled)
+    for key in ("loss", "grad_norm", "valid_loss"):
+        assert metrics(tmp_path / "edited", key)[0][key] == pytest.approx(2 * metrics(tmp_path / "plain", key)[0][key])
+
+
+def kept_epochs(folder):
+    return {int(path.parent.name[-4:]): path.read_bytes() for path in folder.glob("epochs/*/model.safetensors")}
+
+
+def test_no_epoch_is_deleted_for_a_score_by_another_metric(assets, tmp_path):
+    job, flags = Job("t5", assets), "--global_batch_size 37 --save_top_k 1 --resume --warmup 0 --dropout 0"
+    job.run(tmp_path, flags, "--max_steps", 2)
+    earlier, best = kept_epochs(tmp_path), (tmp_path / "best/model.safetensors").read_bytes()
+    job.run(tmp_path, flags, "--max_steps", 4, "--max_valid_samples", 3)
+    assert kept_epochs(tmp_path).keys() == {2, 4} and kept_epochs(tmp_path)[2] == earlier[2]
+    assert (tmp_path / "best_earlier_1/model.safetensors").read_bytes() == best
+
+
+def test_a_run_that_goes_back_keeps_the_later_epochs(assets, tmp_path):
+    job, flags = Job("t5", assets), "--global_batch_size 37 --save_top_k 1 --resume --warmup 0 --dropout 0"
+    job.start(tmp_path, flags, "--save_steps", 2, prelude=at_step(4, KILL)).is_killed()
+    earlier = kept_epochs(tmp_path)
+    job.run(tmp_path, flags, "--max_steps", 3, "--lr", 30)  # this time the third epoch is a bad one
+    assert kept_epochs(tmp_path) == earlier and earlier.keys() == {3}
+
+
+def test_data_dir_is_joined_once_and_derived_flags_are_not_stored(assets, tmp_path, monkeypatch):
+    def started(*argv):
+        cfg = stored_flags.restore(common.parse_flags(t5_span.Config, "", ["--output_dir", str(tmp_path), *argv]))
+        t5_span.check_flags(cfg)
+        stored_flags.remember(cfg)
+        return cfg
+
+    monkeypatch.chdir(assets.parent)
+    started("--data_dir", assets.name, "--train_data", "mixed_train.txt", "--valid_data", "mixed_valid.txt")
+    monkeypatch.chdir(tmp_path)
+    cfg = started("--resume", "--monitor", "valid_accuracy")
+    assert cfg.train_data + cfg.valid_data == [str(assets / f"mixed_{split}.txt") for split in ("train", "valid")]
+    assert t5_span.pick_metric(cfg, None).mode == "max" and cfg.mode is None
+
+
+@pytest.mark.parametrize(
+    ("rank_0", "rank_1", "status"),
+    [
+        ("os.kill(os.getppid(), signal.SIGUSR1); time.sleep(60)", "pass", 0),
+        ("os.kill(os.getppid(), signal.SIGTERM); time.sleep(60)", "pass", 0),
+        ("sys.exit(2)", "time.sleep(60)", 2),
+        ("time.sleep(60)", "os.kill(os.getpid(), signal.SIGKILL)", 137),
+    ],
+)
+def test_the_launcher_passes_a_stop_on_and_leaves_with_the_first_failure(rank_0, rank_1, status, tmp_path):
+    lines = ["import os, signal, sys, time", "signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))"]
+    (tmp_path / "rank.py").write_text("\n".join([*lines, f"exec({[rank_0, rank_1]!r}[int(os.environ['RANK'])])"]))
+    prelude = f"import t5_span; t5_span.__file__ = {str(tmp_path / 'rank.py')!r}; t5_span.launch(2)"
+    assert Ranks("t5_span.py", [], prelude=prelude).wait(30).status == status
