@@ -100,7 +100,7 @@ class Row:
     """Its `cells` have names in lower case, and hold "" for a null or a NaN. Ask it for a role."""
 
     def __init__(self, where: str, cells: Json, columns: Columns, is_table: bool = False) -> None:
-        self.where, self.columns, self.is_table = where, columns, is_table
+        self.where, self.original, self.columns, self.is_table = where, cells, columns, is_table
         self.cells = {
             name.strip().lower(): "" if cell is None or cell != cell else cell for name, cell in cells.items()
         }

@@ -149,8 +149,8 @@ def table_rows(cells: Rows, header: list[str] | None = None) -> Rows:
     """Rows from `table_cells`. Unless a `header` is given, the first row is it."""
     for where, row in cells:
         names = [cell.strip().lower() for cell in row]
-        if not header or sorted(names) == sorted(header):  # files that were joined have it more than once
-            header = names
+        if not header or sorted(names) == sorted(map(str.lower, header)):  # joined files have it more than once
+            header = [cell.strip() for cell in row]
             require(all(names.count(name) == 1 for name in names if name), f"{where}: two columns have the same name")
         elif any(names[len(header) :]):
             fail(f"{where}: over {len(header)} fields; put quotation marks around a text that holds the separator")
