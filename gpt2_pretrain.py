@@ -16,8 +16,7 @@ Shapes: B windows, T tokens of a window, N tokens of several, D model width, V v
 
 import hashlib
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +42,9 @@ from trainer_io.log import Log
 
 @dataclass
 class Config(common.Flags):
-    model_name_or_path: str = flag("gpt2", "a causal model, such as GPT-2, Llama or Qwen3, by name or folder")
+    model_name_or_path: str = flag(
+        "", "a causal model, such as Llama or Qwen3, by name or folder; by default a new gpt2"
+    )
     from_scratch: bool = flag(None, "start from random weights, which is the default unless a model is named")
     output_dir: str = flag("out/gpt2_pretrain", "where the run's files go")
     lambada_data: str = flag("", "LAMBADA as JSON Lines, to score in every evaluation")
@@ -280,8 +281,7 @@ def main() -> None:
     def load(step: int) -> list[Batch]:
         """This rank's micro-batches."""
         indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
-        mine = common.micro_batches(indices, cfg.micro_batch_size, world)
-        return [Batch(train.load(rows, world.device), weights) for rows, weights in mine]
+        return list(train.micro_batches(indices, world))
 
     start = checkpoints.step
     log = Log(cfg, world, start, steps, len(train or ()))
@@ -289,7 +289,7 @@ def main() -> None:
     max_norm = cfg.max_grad_norm or math.inf
     min_lr = cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr
     if (valid or lambada) and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(wrapped.module, source, valid, lambada, cfg))
+        log.evaluation(start, evaluate(wrapped.module, source, valid, lambada))
     batches = load(start + 1) if start < steps else []
     for step in range(start + 1, steps + 1):
         common.seed_step(cfg.seed, step, world.rank)
@@ -320,11 +320,11 @@ def main() -> None:
         scaler.update()
 
         loss, aux_loss, drop_rate = totals.tolist()
-        extras = {"aux_loss": aux_loss} if wrapped.module.aux_weight else {}
+        extras = {"aux_loss": aux_loss} if aux_loss else {}
         extras |= {"drop_rate": drop_rate, "gen_grad_norm": gen_grad_norm} if dropouts else {}
         log.train(step, loss=loss, grad_norm=grad_norm, lr=lr, **extras, tokens_per_sample=cfg.block_size)
         if (valid or lambada) and common.due(step, cfg.eval_steps, steps):
-            scores = evaluate(wrapped.module, source, valid, lambada, cfg)
+            scores = evaluate(wrapped.module, source, valid, lambada)
             log.evaluation(step, scores)
             if valid and exports.is_best(scores["valid_loss"]):
                 export(model, source, exports, "best", step)
@@ -350,32 +350,30 @@ LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 int32
 
 def token_file(path: Path) -> np.memmap:
     """The ids of a .npy file, a shard of llm.c or a raw uint16 file, mapped where they lie."""
-    require(path.suffix.lower() in TOKEN_FILES, f"{path}: a token file cannot be read while compressed; unpack it")
+    require(readers.uncompressed(path) == path, f"{path}: a token file cannot be read while compressed; unpack it")
     header, size = np.fromfile(path, "<i4", 256), path.stat().st_size
-    require(not header.tobytes().startswith(b"LITPKDS"), f"{path}: is litgpt's format; save its ids with np.save")
-    with common.or_fail((ValueError, EOFError, IndexError), f"{path}: is empty or truncated", "copy it again"):
-        if path.suffix.lower() == ".npy" or header.tobytes().startswith(b"\x93NUMPY"):
+    require(header.tobytes()[:7] != b"LITPKDS", f"{path}: is litgpt's format; save its ids with np.save")
+    with common.or_fail(Exception, f"{path}: is empty or truncated", "copy it again"):
+        if header.tobytes()[:6] == b"\x93NUMPY":
             ids = np.load(path, mmap_mode="r")
-        elif int(header[0]) in LLMC_TYPES:
-            ids = np.memmap(path, LLMC_TYPES[int(header[0])], "r", 1024, int(header[2]))
+        elif header.size and header[0] in LLMC_TYPES:
+            ids = np.memmap(path, LLMC_TYPES[header[0]], "r", 1024, int(header[2]))
         else:
             ids = np.memmap(path, "<u2", "r")
             # Read in halves, ids of 32 or 64 bits have a tiny number at every second place. No text does that.
-            is_wide = size % 4 == 0 and ids[0 : 2**16 : 2].max() > 3 and ids[1 : 2**16 : 2].max() <= 3
+            is_wide = size % 4 == 0 and ids[:65536:2].max() > 3 >= ids[1:65536:2].max()
             require(not is_wide, f"{path}: its ids are not 16-bit; save them as .npy, which states their type")
-    is_stream = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu" and ids.dtype.isnative
+    is_stream = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu"
     require(is_stream, f"{path}: holds {ids.dtype} of shape {ids.shape}; save integer token ids of shape (N,)")
     require(size == ids.offset + ids.nbytes, f"{path}: is longer than its header says; copy it again")
     return ids
 
 
 def checked_blocks(path: Path, vocabulary: int) -> Iterator[np.ndarray]:
-    tokens = token_file(path)
-    for first in cache.progress(range(0, len(tokens), 2**22), f"checked blocks of {path}"):
-        ids = np.array(tokens[first : first + 2**22])
-        index = int(ids.argmin() if ids.min() < 0 else ids.argmax())
-        problem = f"token {first + index:,} has id {ids[index]}, outside the vocabulary of {vocabulary:,}"
-        require(0 <= int(ids[index]) < vocabulary, f"{path}: {problem}; use the model whose tokenizer wrote it")
+    blocks = np.array_split(token_file(path), 1 + path.stat().st_size // 2**23)
+    for ids in cache.progress(blocks, f"checked blocks of {path}"):
+        problem = f"{path}: has ids from {ids.min()} to {ids.max()}, and the vocabulary has {vocabulary:,}"
+        require(ids.min() >= 0 and ids.max() < vocabulary, f"{problem}; use the model whose tokenizer wrote it")
         yield ids
 
 
@@ -398,27 +396,39 @@ def text_pieces(path: Path, columns: Columns, size: int = 20_000) -> Iterator[st
     yield from (piece, None)
 
 
-def opening_ids(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text, such as Llama's <s>. GPT-2's puts nothing."""
-    whole, bare = tokenizer.encode("a b"), tokenizer.encode("a b", add_special_tokens=False)
-    return whole[: whole.index(bare[0])] if bare else whole[:1]
-
-
-def end_id(tokenizer: Any) -> int | None:
-    """Chinese GPT-2s have BERT's tokenizer, and end a document with its [SEP]."""
-    return tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-
-
 def text_tokens(path: Path, columns: Columns, source: models.Source) -> Iterator[list[int]]:
-    opening, end, opens = opening_ids(source.tokenizer), end_id(source.tokenizer), True
+    """Each document opens as the tokenizer opens a text, and is followed by the end-of-text token."""
+    opening, end, opens = models.opening_ids(source.tokenizer), models.end_id(source.tokenizer), True
     require(end is not None, "the tokenizer has no token to end a document; set its eos_token, or give token files")
     for pieces in cache.text_batches(text_pieces(path, columns)):
-        encoded = source.tokenizer([piece or "" for piece in pieces], add_special_tokens=False)["input_ids"]
+        encoded = source.tokenizer([piece or "" for piece in pieces], add_special_tokens=False).input_ids
         for piece, ids in zip(pieces, encoded, strict=True):
             ids = (opening if opens else []) + ([end] if piece is None else ids)
             source.require_embedded(ids)
             opens = piece is None
             yield ids
+
+
+def survey(files: list[Path], columns: Columns, source: models.Source, dtype: Any, found: Json) -> Iterator[np.ndarray]:
+    """Yield the ids of the texts. `found` gets facts about all ids, and for each file where its ids lie."""
+    digest, unknown, cached = hashlib.sha256(), models.unknown_id(source.tokenizer), 0
+    for path in files:
+        is_text = readers.suffix(path) not in TOKEN_FILES
+        start = cached
+        for block in text_tokens(path, columns, source) if is_text else checked_blocks(path, source.config.vocab_size):
+            ids = np.asarray(block, dtype)
+            digest.update(ids)
+            found["largest"] = int(ids.max(initial=found["largest"]))
+            if is_text:
+                found["unknown"] += block.count(unknown)
+                cached += len(ids)
+                yield ids
+        if is_text:
+            found["layout"].append((cached - start, start, None))
+        else:
+            ids = token_file(path)
+            found["layout"].append((len(ids), ids.offset, ids.dtype.str))
+    found["digest"] = digest.hexdigest()[:16]
 
 
 class Windows:
@@ -427,104 +437,82 @@ class Windows:
     Text is tokenised into the cache. Token files stay where they lie, and none is held open.
     """
 
-    def __init__(self, files: list[Path], flag_name: str, source: models.Source, cfg: Config) -> None:
+    def __init__(self, paths: list[str], flag_name: str, source: models.Source, cfg: Config, most: int = 0) -> None:
+        self.size, self.micro_batch_size = cfg.block_size, cfg.micro_batch_size
         tokenizer, vocabulary = source.tokenizer, source.config.vocab_size
-        self.size, self.dtype = cfg.block_size, np.uint16 if vocabulary <= 2**16 else np.uint32
         # A model that was trained on texts that open with <s> may be useless on a window that does not.
-        self.opening = [] if cfg.from_scratch else opening_ids(tokenizer)[:1]
+        self.opening = [] if cfg.from_scratch else models.opening_ids(tokenizer)[:1]
+
+        files = data_files(paths, flag_name, (".txt", *TOKEN_FILES), cfg.valid_data)
         columns, found = Columns(cfg.fields, cfg.encoding), Json(layout=[], unknown=0, largest=0)
-        key, texts = (
-            ("tokens", models.tokenizer_key(tokenizer), vocabulary),
-            self._survey(files, columns, source, found),
-        )
-        self.cache = cache.Cache(cfg.cache_dir, files, key, self.dtype, texts, columns, found)
+        key, dtype = ("tokens", models.tokenizer_key(tokenizer), vocabulary), "<u2" if vocabulary <= 2**16 else "<u4"
+        texts = survey(files, columns, source, dtype, found)
+        self.cache = cache.Cache(cfg.cache_dir, files, key, dtype, texts, columns, found)
         found = self.cache.counts  # an earlier run may have done the survey
         self.starts = np.cumsum([0, *(length for length, _, _ in found["layout"])])
-        tokens = int(self.starts[-1])
-        problem = f"{flag_name}: {files[0]} has {tokens:,} tokens, and one window needs {self.size + 1:,}"
-        require(tokens > self.size, f"{problem}; add text or lower --block_size")
-        most = cfg.max_valid_samples if flag_name == "--valid_data" else 0
+
+        tokens = self.starts[-1]
+        require(tokens > self.size, f"{flag_name}: {files[0]} has {tokens:,} tokens; add text or lower --block_size")
         self.kept, self.digest = cache.evenly_spread((tokens - 1) // self.size, most, found["digest"])
         facts = (
             f"{tokens:,} tokens, {found['unknown'] / tokens:.2%} unknown; the largest id is {found['largest']:,}, in a "
             f"vocabulary of {vocabulary:,}; the last {(tokens - 1) % self.size:,} fill no window of {self.size:,}"
         )
-        example = [token for token in self.read(0, min(self.size, 48)).tolist() if token < len(tokenizer)]
-        self.cache.report(flag_name, facts, repr(tokenizer.decode(example)))
-
-    def _survey(self, files: list[Path], columns: Columns, source: models.Source, found: Json) -> Iterator[np.ndarray]:
-        """Yield the ids of the texts. `found` gets the digest of all ids, and for each file where its ids lie."""
-        digest, cached = hashlib.sha256(), 0
-        for path in files:
-            is_text, start = readers.suffix(path) not in TOKEN_FILES, cached
-            blocks = text_tokens(path, columns, source) if is_text else checked_blocks(path, source.config.vocab_size)
-            for ids in (np.asarray(block, self.dtype) for block in blocks):
-                digest.update(ids.data)
-                found["largest"] = max(found["largest"], int(ids.max(initial=0)))
-                if is_text:
-                    found["unknown"] += int(np.sum(ids == models.unknown_id(source.tokenizer)))
-                    cached += len(ids)
-                    yield ids
-            if is_text:
-                found["layout"].append((cached - start, start, None))
-            else:
-                ids = token_file(path)
-                found["layout"].append((len(ids), ids.offset, ids.dtype.str))
-        found["digest"] = digest.hexdigest()[:16]
+        self.cache.report(flag_name, facts, repr(tokenizer.decode(self.read(0, self.size)[:48])))
 
     def __len__(self) -> int:
         return len(self.kept)
 
-    def read(self, start: int, stop: int) -> np.ndarray:
+    def read(self, start: int, count: int) -> np.ndarray:
         parts = []
-        while start < stop:  # a window may run over the edge of a file
+        while count:  # a window may run over the edge of a file
             number = self.starts.searchsorted(start, "right") - 1
             path, (length, offset, dtype) = self.cache.files[number], self.cache.counts["layout"][number]
             first = start - self.starts[number]
-            count = min(stop - start, length - first)
+            taken = min(count, length - first)
             if dtype:  # a token file, whose offset is in bytes
-                with common.or_fail((OSError, ValueError), f"{path} has changed", "restore it, then --resume"):
+                with common.or_fail(Exception, f"{path} has changed", "restore it, then --resume"):
                     offset += first * np.dtype(dtype).itemsize
-                    parts.append(np.fromfile(path, dtype, count, offset=offset).reshape(count))
+                    parts.append(np.fromfile(path, dtype, taken, offset=offset).reshape(taken))
             else:
-                parts.append(self.cache.values[offset + first :][:count])
-            start += count
-        return np.concatenate(parts, dtype=np.int64, casting="unsafe")
+                parts.append(self.cache.values[offset + first :][:taken])
+            start += taken
+            count -= taken
+        return np.concatenate(parts).astype(np.int64)
 
-    def load(self, indices: list[int], device: torch.device) -> Tensor:
-        starts = [self.kept[index] * self.size for index in indices]
-        windows = np.stack([self.read(start, start + self.size + 1) for start in starts])  # (B, T + 1)
-        windows[:, : len(self.opening)] = self.opening
-        return common.to_device(windows, device)
+    def micro_batches(self, indices: Sequence[int], world: World) -> Iterator[Batch]:
+        """This rank's part of these windows."""
+        for rows, weights in common.micro_batches(indices, self.micro_batch_size, world):
+            windows = np.stack([self.read(self.kept[row] * self.size, self.size + 1) for row in rows])  # (B, T + 1)
+            windows[:, : len(self.opening)] = self.opening
+            yield Batch(common.to_device(windows, world.device), weights)
 
 
 def load_lambada(cfg: Config, source: models.Source) -> cache.Cache:
-    """Two arrays a passage: its context, and its last word."""
+    """Two arrays a passage: the model's inputs, and the last word."""
     files, columns = data_files([cfg.lambada_data], "--lambada_data", ()), Columns([], cfg.encoding)
-    tokenizer, most = source.tokenizer, positions(source.config)
+    opening = models.opening_ids(source.tokenizer)
+    room = positions(source.config) - len(opening)
 
-    def passages(opening: list[int]) -> Iterator[list[int]]:
-        for row in (row for path in files for row in columns.rows(path)):
-            before, _, last = row.text("text").rstrip()[-500_000:].rpartition(" ")
-            context, word = tokenizer([before, " " + last], add_special_tokens=False)["input_ids"]
-            room = most + 1 - len(opening) - len(word)
-            require(context and room > 0, f"{row.where}: needs a context, a space and a last word")
-            source.require_embedded(context + word)
-            yield from (opening + context[-room:], word)
+    def passages() -> Iterator[list[int]]:
+        for path in files:
+            for row in columns.rows(path):
+                before, _, last = row.text("text").rstrip().rpartition(" ")
+                context, word = source.tokenizer([before, " " + last], add_special_tokens=False).input_ids
+                require(context and len(word) <= room, f"{row.where}: needs a context, a space and a last word")
+                source.require_embedded(context + word)
+                yield from (opening + (context + word)[-room - 1 : -1], word)
 
-    key = ("lambada", models.tokenizer_key(tokenizer), most)
-    return cache.Cache(cfg.cache_dir, files, key, np.int64, passages(opening_ids(tokenizer)), columns, {})
+    key = ("lambada inputs and words", models.tokenizer_key(source.tokenizer), room)
+    return cache.Cache(cfg.cache_dir, files, key, np.int64, passages(), columns, {})
 
 
-def load_splits(cfg: Config, source: models.Source) -> tuple[Any, Any, cache.Cache | None]:
-    def load(paths: list[str], flag_name: str) -> Windows:
-        return Windows(data_files(paths, flag_name, (".txt", *TOKEN_FILES), valid_paths), flag_name, source, cfg)
-
+def load_splits(cfg: Config, source: models.Source) -> tuple[Any, ...]:
     train_paths, valid_paths = sample.data_paths(cfg, "prose", sample.prose())
-    train = None if cfg.only_exports else load(train_paths, "--train_data")
+    train = None if cfg.only_exports else Windows(train_paths, "--train_data", source, cfg)
     if train and cfg.train_data:
         train.cache.columns.require_used()
-    valid = load(valid_paths, "--valid_data") if valid_paths else None
+    valid = Windows(valid_paths, "--valid_data", source, cfg, cfg.max_valid_samples) if valid_paths else None
     return train, valid, load_lambada(cfg, source) if cfg.lambada_data else None
 
 
@@ -539,13 +527,13 @@ def positions(config: Any) -> int:
 def open_source(cfg: Config) -> models.Source:
     """The model's config and tokenizer. They settle the defaults of --from_scratch, --dropout and --block_size."""
     if cfg.from_scratch is None:
-        folder, weights = Path(cfg.model_name_or_path), r"\.(safetensors|pth?|h5|msgpack|gguf|onnx)|model.*\.bin"
-        lacks_weights = folder.is_dir() and not any(re.search(weights, file.name) for file in folder.iterdir())
-        cfg.from_scratch = "model_name_or_path" not in cfg.given or lacks_weights
+        cfg.from_scratch = not cfg.model_name_or_path or models.lacks_weights(cfg.model_name_or_path)
+    cfg.model_name_or_path = cfg.model_name_or_path or "gpt2"
     if cfg.dropout_mode == "none":
         cfg.dropout = 0.0
     source = models.Source(cfg)
-    config, family, most = source.config, source.config.model_type, positions(source.config)
+    config = source.config
+    family, most = config.model_type, positions(config)
     require(type(config) in MODEL_FOR_CAUSAL_LM_MAPPING, f"--model_name_or_path must be causal, not a {family}")
     if family == "gpt2":
         cfg.dropout = config.embd_pdrop = config.resid_pdrop = 0.1 if cfg.dropout is None else cfg.dropout
@@ -562,11 +550,12 @@ def open_source(cfg: Config) -> models.Source:
 def build_model(cfg: Config, source: models.Source, world: World) -> Any:
     config = source.config
     kernels.pick_attention(config, world, cfg.from_scratch, cfg.block_size)
-    # Nothing is padded here. A padding token's embedding would start at zero and never learn, though it may end texts.
-    config.pad_token_id = None
-    if hasattr(config, "output_router_logits"):  # `NextTokenLoss` asks for them itself
-        config.output_router_logits = False
     model = source.load_model(AutoModelForCausalLM)
+    # Nothing is padded here. A padding token's embedding would start at zero and never learn, though it may end texts.
+    embedding = model.get_input_embeddings()
+    if embedding.padding_idx is not None and cfg.from_scratch:
+        nn.init.normal_(embedding.weight[embedding.padding_idx], std=0.02)
+    embedding.padding_idx = None
     if config.model_type == "gpt2" and cfg.from_scratch:
         for name, weight in model.named_parameters():
             if name.endswith("c_proj.weight"):  # as in the paper; some releases of transformers skip it
@@ -578,48 +567,45 @@ def build_model(cfg: Config, source: models.Source, world: World) -> Any:
 
 def build_optimizers(model: Any, cfg: Config) -> list[torch.optim.Optimizer]:
     """Call before the adversary is installed: it has an optimiser of its own."""
-    layers = [layer for layer in model.base_model.modules() if layer is not model.get_output_embeddings()]
-    muon_layers = layers if cfg.optimizer == "muon" else []
+    head = model.get_output_embeddings()
+    muon_layers = [layer for layer in model.base_model.modules() if cfg.optimizer == "muon" and layer is not head]
     return common.adamw_and_muon(model, muon_layers, cfg.weight_decay, betas=(cfg.beta1, cfg.beta2))
 
 
 def wrap(model: Any, source: models.Source, cfg: Config, world: World) -> Any:
     """Try the model once, choose how its loss is computed, compile it if that is asked for, and replicate it."""
-    aux_weight = (
-        getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", 0)) if cfg.balance_experts else 0
-    )
+    own_weight = getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", 0))
+    aux_weight = own_weight if cfg.balance_experts else 0
+    ids = torch.tensor([[1, 2], [1, 3]], device=world.device)
     with source.trial(model):
-        has_unused_weights = _try_own_loss(model)
-        is_tiled = not aux_weight and _logits_are_the_heads(model)  # only the whole model computes a router's loss
-        tiled = common.TiledLoss(token_losses, world.dtype, cfg.compile) if is_tiled else None
-        module = NextTokenLoss(model, world, tiled, aux_weight)
-        longest = torch.zeros(1, cfg.block_size + 1, dtype=torch.int64, device=world.device)
-        module(Batch(longest, torch.ones(1, device=world.device)))
+        has_unused_weights = model.config.model_type != "gpt2" and _try_own_loss(model, ids)
+        is_tiled = not aux_weight and _logits_are_the_heads(model, ids)  # only the whole model gives a router's loss
+        model.base_model(ids.new_zeros(1, cfg.block_size), use_cache=False)
     if not cfg.from_scratch:  # trained logits can lie near 1,000, where bf16 goes in steps of 4 or 8
         kernels.keep_in_fp32(model.get_output_embeddings(), world.device)
+    kernels.skip_needless_masks(model)
     if cfg.compile:
         _compile(model, cfg)
-    return common.replicate(module, world, has_unused_weights)
+    tiled = common.TiledLoss(token_losses, world.dtype, cfg.compile) if is_tiled else None
+    return common.replicate(NextTokenLoss(model, world, tiled, aux_weight), world, has_unused_weights)
 
 
 @torch.enable_grad()
-def _try_own_loss(model: Any) -> bool:
+def _try_own_loss(model: Any, ids: Tensor) -> bool:
     """Refuse a model that looks ahead, or whose own loss is another. Returns whether some weight gets no gradient."""
-    if model.config.model_type == "gpt2":
-        return False
-    ids = torch.tensor([[1, 2], [1, 3]], device=model.device)
-    output, name = model(ids, labels=ids, use_cache=False), f"--model_name_or_path: this {type(model).__name__}"
-    first = output.logits[:, 0]
+    output = model(ids, labels=ids, use_cache=False)
+    name = f"--model_name_or_path: this {type(model).__name__}"
+    first = output.logits[:, 0]  # both rows of `ids` begin alike
     require((first[0] - first[1]).norm() <= 1e-5 * first.norm(), f"{name} sees later tokens; choose a causal model")
     is_plain = output.loss.isclose(F.cross_entropy(first, ids[:, 1]), rtol=1e-4)
     require(is_plain, f"{name} has a loss of its own; turn that off, or choose another model")
     trained = [p for p in model.parameters() if p.requires_grad]
-    return any(gradient is None for gradient in torch.autograd.grad(output.loss, trained, allow_unused=True))
+    return None in torch.autograd.grad(output.loss, trained, allow_unused=True)
 
 
-def _logits_are_the_heads(model: Any) -> bool:
+def _logits_are_the_heads(model: Any, ids: Tensor) -> bool:
     """Whether the logits are the last states times the output matrix, with no bias, scale or soft cap."""
-    head, ids, are_equal = model.get_output_embeddings(), torch.tensor([[1, 2]], device=model.device), False
+    head, are_equal = model.get_output_embeddings(), False
     head.weight *= 1024  # fresh logits are too small for a soft cap to show, and a power of two comes off exactly
     with suppress(AttributeError, RuntimeError):  # there are no such states, or they do not fit the matrix
         states = model.base_model(ids, use_cache=False).last_hidden_state
@@ -641,64 +627,62 @@ def _compile(model: Any, cfg: Config) -> None:
 # ---------------------------------------------------------------- Evaluation and export
 
 
-def _mean_loss(module: NextTokenLoss, valid: Windows, chosen: range, size: int) -> Tensor:
-    world = module.world
-    total = torch.zeros((), dtype=torch.float64, device=world.device)
-    for indices in common.batched(chosen[world.rank :: world.size], size):
-        total += module(Batch(valid.load(indices, world.device), torch.ones(len(indices), device=world.device)))[0]
+def _mean_loss(module: NextTokenLoss, valid: Windows, stride: int = 1) -> Tensor:
+    chosen = range(0, len(valid), stride)
+    total: Any = sum(module(batch)[0].double() for batch in valid.micro_batches(chosen, module.world))
     dist.all_reduce(total)
     return total / (len(chosen) * valid.size)
 
 
-def _adversary_edge(module: NextTokenLoss, valid: Windows, size: int) -> float:
+def _adversary_edge(module: NextTokenLoss, valid: Windows) -> Tensor:
     """The loss under the generator's masks, less that under random masks with the same rate, noise and windows."""
     dropouts: Any = nn.ModuleList(part for part in module.modules() if isinstance(part, AdversarialDropout)).train()
-    chosen = range(0, len(valid), math.ceil(len(valid) / 256))
+    stride = math.ceil(len(valid) / 256)
     torch.manual_seed(module.world.rank)
-    edge = _mean_loss(module, valid, chosen, size)
+    edge = _mean_loss(module, valid, stride)
     torch.manual_seed(module.world.rank)
-    with dropouts[0].generator.register_forward_hook(lambda _, __, logits: torch.zeros_like(logits)):  # equal: random
-        edge -= _mean_loss(module, valid, chosen, size)
+    with dropouts[0].generator.register_forward_hook(lambda _, __, logits: 0 * logits):  # equal logits: random masks
+        edge -= _mean_loss(module, valid, stride)
     dropouts.eval()
-    return edge.item()
+    return edge
 
 
-def lambada_scores(model: Any, passages: cache.Cache, world: World) -> dict[str, float]:
+def lambada_scores(model: Any, passages: cache.Cache, world: World) -> Json:
     """A last word is right if each of its tokens is the likeliest, in fp32, where few tie. Perplexity is per word."""
-    totals, count = torch.zeros(2, dtype=torch.float64, device=world.device), len(passages) // 2
+    totals, count = torch.zeros(2, device=world.device), len(passages) // 2
     for indices in common.batched(range(world.rank, count, world.size), 8):
-        words = [torch.tensor(passages[2 * index + 1], device=world.device) for index in indices]
-        rows = [torch.tensor([*passages[2 * index], *passages[2 * index + 1][:-1]]) for index in indices]
-        inputs = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(world.device)
-        for row, word, logits in zip(rows, words, model(inputs, use_cache=False).logits, strict=True):
-            logits = logits[len(row) - len(word) : len(row)]  # those that predict the word
+        rows = [torch.tensor(passages[2 * index], device=world.device) for index in indices]
+        batch_logits = model(nn.utils.rnn.pad_sequence(rows, batch_first=True), use_cache=False).logits
+        for index, row, logits in zip(indices, rows, batch_logits, strict=True):
+            word = row.new_tensor(passages[2 * index + 1])
+            logits = logits[: len(row)][-len(word) :]  # those that predict the word
             totals[0] += F.cross_entropy(logits, word, reduction="sum")
-            totals[1] += (logits.argmax(dim=1) == word).all()
+            totals[1] += logits.argmax(dim=1).equal(word)
     dist.all_reduce(totals)
     loss, accuracy = totals / count
-    return {"lambada_accuracy": accuracy.item(), "lambada_perplexity": loss.exp().item()}
+    return {"lambada_accuracy": accuracy, "lambada_perplexity": loss.exp()}
 
 
 def _sample_text(model: Any, tokenizer: Any) -> str:
-    start = torch.tensor([opening_ids(tokenizer) or [end_id(tokenizer) or 0]], device=model.device)
+    start = torch.tensor([models.opening_ids(tokenizer) or [models.end_id(tokenizer) or 0]], device=model.device)
     length = min(32, positions(model.config))
     ids = model.generate(start, attention_mask=torch.ones_like(start), do_sample=True, top_k=40, max_length=length)
-    return tokenizer.decode(ids[0, start.shape[1] :])
+    return tokenizer.decode(ids[0, 1:])
 
 
 @torch.no_grad()
-def evaluate(module: NextTokenLoss, source: models.Source, valid: Any, lambada: Any, cfg: Config) -> Json:
+def evaluate(module: NextTokenLoss, source: models.Source, valid: Any, lambada: Any) -> Json:
     module.eval()
     scores: Json = {}
     if valid:
-        loss = _mean_loss(module, valid, range(len(valid)), cfg.micro_batch_size)
-        scores |= {"valid_loss": loss.item(), "perplexity": loss.exp().item()}
+        loss = _mean_loss(module, valid)
+        scores = {"valid_loss": loss.item(), "perplexity": loss.exp()}
     with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
-        if valid and cfg.dropout_mode == "agd":
-            scores["adversary_edge"] = _adversary_edge(module, valid, cfg.micro_batch_size)
+        if valid and source.cfg.dropout_mode == "agd":
+            scores["adversary_edge"] = _adversary_edge(module, valid)
         if lambada:
             scores |= lambada_scores(module.model, lambada, module.world)
-        torch.manual_seed(cfg.seed)
+        torch.manual_seed(source.cfg.seed)
         scores["sample"] = _sample_text(module.model, source.tokenizer)
     module.train()
     return scores

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -37,15 +36,17 @@ class Source:
         rates = [name for name in settings if re.search("dropout|pdrop", name) and type(settings[name]) in (int, float)]
         kept = (*rates, "use_cache", "pad_token_id", "output_router_logits")  # a trainer may change these for its run
         self.own_settings = {name: settings[name] for name in kept if name in settings}
+        if "output_router_logits" in settings:  # whoever needs them asks for them, and `generate` cannot take them
+            self.config.output_router_logits = False
         if cfg.dropout is not None:
             self.config.update(dict.fromkeys(rates, cfg.dropout))
 
     def loading(self) -> Any:
         """The hub, the config and the weights each fail in their own way."""
-        overrides = f" with --config_overrides {self.cfg.config_overrides}" if self.overrides else ""
-        is_folder = os.path.exists(os.path.join(self.name, "config.json"))
-        cure = "" if is_folder else "give a name on the hub, or a folder that holds config.json, such as RUN/final"
-        return or_fail(Exception, f"--model_name_or_path {self.name}{overrides} does not load", cure)
+        problem = f"--model_name_or_path {self.name} does not load"
+        if self.overrides:
+            return or_fail(Exception, f"{problem} with these --config_overrides", "another shape needs --from_scratch")
+        return or_fail(Exception, problem, "give a name on the hub, or a complete model folder, such as RUN/final")
 
     def load_tokenizer(self) -> Any:
         with self.loading():
@@ -71,9 +72,7 @@ class Source:
         """A model in `dtype`, whatever precision its files hold, and the same on every rank."""
         torch.manual_seed(self.cfg.seed)
         if has_own_code := vars(self.config).pop("auto_map", None):
-            say(
-                "notice: the model's auto_map names code of its own; the stock class is used, and exported without that"
-            )
+            say("notice: the model's auto_map names code of its own; the stock class is used and exported")
         with self.loading():
             if self.cfg.from_scratch:
                 model = auto_class.from_config(self.config, dtype=dtype)
@@ -91,8 +90,8 @@ class Source:
             own = self.generation_config = model.generation_config
             if self.tokenizer is not None:
                 _take_special_tokens(own, self.tokenizer)
-            ids = {name: value for name, value in own.to_dict().items() if re.fullmatch(_TOKEN_SETTINGS, name)}
-            model.generation_config = transformers.GenerationConfig(**ids)
+            ids = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+            model.generation_config = transformers.GenerationConfig(**{name: getattr(own, name) for name in ids})
         return model.train()
 
     def _pretrained(self, auto_class: Any, dtype: torch.dtype, has_own_code: bool) -> Any:
@@ -135,18 +134,30 @@ class Source:
             (folder / name).write_bytes(content)
 
 
-_TOKEN_SETTINGS = "(bos|eos|pad|decoder_start)_token_id"
+def lacks_weights(name: str) -> bool:
+    """Weights in a format that does not load count too: they are to be refused, and not replaced by random ones."""
+    weights = r"\.(safetensors|pth?|ckpt|h5|msgpack|gguf|onnx)|model.*\.bin"
+    return Path(name).is_dir() and not any(re.search(weights, file.name) for file in Path(name).iterdir())
 
 
 def _take_special_tokens(config: Any, tokenizer: Any) -> None:
     """The tokenizer says which tokens open and end a text. Where it names none, any special token of its will do."""
-    for name in ("bos_token_id", "eos_token_id"):
-        stated, own = getattr(config, name, None), getattr(tokenizer, name)
-        if own is None and name == "eos_token_id" and stated is not None:
-            own = tokenizer.sep_token_id
+    for name, own in (("bos_token_id", tokenizer.bos_token_id), ("eos_token_id", end_id(tokenizer))):
+        stated = getattr(config, name, None)
         agreeing = tokenizer.added_tokens_decoder.keys() if own is None else {own}
         if not agreeing & set(stated if isinstance(stated, list) else [stated]):
             setattr(config, name, own)
+
+
+def opening_ids(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a text, such as Llama's <s>. GPT-2's puts nothing."""
+    encoded = tokenizer("a b", return_special_tokens_mask=True)
+    return encoded.input_ids[: [*encoded.special_tokens_mask, 0].index(0)]
+
+
+def end_id(tokenizer: Any) -> int | None:
+    """Chinese GPT-2s have BERT's tokenizer, and end a document with its [SEP]."""
+    return tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
 
 
 def unknown_id(tokenizer: Any) -> int | None:

@@ -4,32 +4,24 @@ import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
+from causal_models import FAMILIES, GROUPED, build
 from launcher import ROOT, assert_same_bits, checkpoint, metrics
-from tiny import KILL, Job, at_step, save
+from tiny import KILL, Job, at_step
 
 import common
 import gpt2_pretrain as trainer
+from trainer_io import models
 
-SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
-GROUPED = {"num_key_value_heads": 1, "head_dim": 8}
-FAMILIES = {  # the settings of each, and whether HeadLoss suits it
-    "llama": (GROUPED | {"attention_dropout": 0.3}, True),
-    "qwen3": (GROUPED | {"tie_word_embeddings": True}, True),
-    "gpt_neox": ({}, True),
-    "mistral": (GROUPED | {"sliding_window": 4}, True),
-    "gemma2": (GROUPED | {"final_logit_softcapping": 30.0}, False),
-    "phi": ({}, False),  # its head has a bias, which starts at zero
-    "granite": ({"logits_scaling": 2.0}, False),
+MIXTURES = {
+    "mixtral": GROUPED | {"num_local_experts": 4, "router_aux_loss_coef": 0.5, "output_router_logits": True},
+    "qwen3_moe": GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+    "ernie4_5_moe": {"num_key_value_heads": 1, "moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 8},
 }
-
-
-def build(family, folder, assets, **settings):
-    tokenizer = hf.AutoTokenizer.from_pretrained(assets / "gpt2")
-    ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
-    config = hf.AutoConfig.for_model(family, **SHAPE | ids | settings)
-    save(folder, hf.AutoModelForCausalLM.from_config, config, tokenizer)
-    return folder
+MIXTURES["qwen3_moe"] |= {"router_aux_loss_coef": 0.3}
+MIXTURES["ernie4_5_moe"] |= {"moe_layer_start_index": 0}
+LLAMA_4 = GROUPED | {"intermediate_size_mlp": 24, "num_local_experts": 2}
 
 
 def one_batch_job(assets, model, folder):
@@ -41,57 +33,151 @@ def one_batch_job(assets, model, folder):
     return job, ids.unfold(0, 17, 16)
 
 
-def assert_first_step_is(loss, model, run):
+def assert_first_gradient_is_that_of(loss, model, run):
     """AdamW's first moment is a tenth of the raw gradient."""
     groups = common.decay_groups(model.parameters(), 0)
-    expected = torch.autograd.grad(loss, groups[0]["params"] + groups[1]["params"])
-    states = checkpoint(run)["optimizers"][0]
-    torch.testing.assert_close([10 * states[i]["exp_avg"] for i in sorted(states)], expected, rtol=1e-3, atol=1e-6)
+    expected = torch.autograd.grad(loss, groups[0]["params"] + groups[1]["params"], allow_unused=True)
+    got = [10 * state["exp_avg"] for _, state in sorted(checkpoint(run)["optimizers"][0].items())]
+    torch.testing.assert_close(got, [part for part in expected if part is not None], rtol=1e-3, atol=1e-6)
+
+
+def assert_first_loss_is(loss, run):
     assert metrics(run)[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert metrics(run, "valid_loss")[0]["valid_loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("family", ["gpt2", *FAMILIES])
-def test_the_first_loss_and_gradient_are_those_of_transformers(family, assets, tmp_path):
-    settings, is_fast = FAMILIES.get(family, ({}, True))
+def assert_first_step_is(loss, model, run):
+    assert_first_gradient_is_that_of(loss, model, run)
+    assert_first_loss_is(loss, run)
+
+
+def built(source, world, **flags):
+    cfg = trainer.Config(str(source), block_size=16, dropout_mode="none", **flags)
+    opened = trainer.open_source(cfg)
+    return trainer.wrap(trainer.build_model(cfg, opened, world), opened, cfg, world).module
+
+
+@pytest.mark.parametrize("family", ["gpt2", *FAMILIES, "llama4_text"])
+def test_the_first_loss_and_gradient_are_those_of_transformers(family, assets, tmp_path, world):
+    settings, is_tiled = (FAMILIES | {"gpt2": ({}, True), "llama4_text": (LLAMA_4, False)})[family]
     source = assets / "gpt2" if family == "gpt2" else build(family, tmp_path / "model", assets, **settings)
     job, windows = one_batch_job(assets, source, tmp_path)
     model = hf.AutoModelForCausalLM.from_pretrained(source).eval()
-    for ranks in (1,) if family in ("mistral", "granite") else (1, 2):
-        out = job.run(tmp_path / str(ranks), ranks=ranks).out
-        assert f"{model.num_parameters():,} parameters; the loss is {'HeadLoss' if is_fast else 'plain_loss'}" in out
-        assert_first_step_is(model(windows, labels=windows).loss, model, tmp_path / str(ranks))
+    assert bool(built(source, world).tiled) == is_tiled
+    out = job.run(tmp_path / "run", ranks=2 if family in ("gpt2", "qwen3", "phi") else 1).out
+    assert f"{model.num_parameters():,} parameters, from pretrained weights" in out
+    assert_first_step_is(model(windows, labels=windows).loss, model, tmp_path / "run")
+
+
+# ---------------------------------------------------------------- Edits
+
+
+def edited(folder, before, after):
+    """A copy of the trainer with one edit, for `root`."""
+    source = (ROOT / "gpt2_pretrain.py").read_text()
+    assert source.count(before) == 1
+    (folder / "gpt2_pretrain.py").write_text(source.replace(before, after))
+    shutil.copy(ROOT / "common.py", folder)
+    shutil.copytree(ROOT / "trainer_io", folder / "trainer_io")
+    return folder
 
 
 def test_a_hook_on_the_head_reaches_training_and_validation(assets, tmp_path):
     hook = "lambda _, __, logits: 30 * (logits / 10).tanh()"
-    prelude = f"""
-import common
-def hooked(*arguments, load=common.load_model):
-    model = load(*arguments)
-    model.lm_head.register_forward_hook({hook})
-    return model
-common.load_model = hooked
-"""
+    line = "    model = source.load_model(AutoModelForCausalLM)\n"
     job, windows = one_batch_job(assets, assets / "gpt2", tmp_path)
-    job.run(tmp_path / "run", prelude=prelude)
+    job.run(tmp_path / "run", root=edited(tmp_path, line, f"{line}    model.lm_head.register_forward_hook({hook})\n"))
     model = hf.AutoModelForCausalLM.from_pretrained(assets / "gpt2").eval()
     model.lm_head.register_forward_hook(eval(hook))
     assert_first_step_is(model(windows, labels=windows).loss, model, tmp_path / "run")
 
 
-def test_an_edit_to_the_plain_loss_is_never_ignored(assets, tmp_path):
-    last = "    return (losses * weights[:, None]).sum()\n"
-    source = (ROOT / "gpt2_pretrain.py").read_text()
-    edited = source.replace(last, "    losses = losses + 1e-4 * logits.logsumexp(-1).square()\n" + last)
-    (tmp_path / "gpt2_pretrain.py").write_text(edited)
-    shutil.copy(ROOT / "common.py", tmp_path)
+def test_a_copy_with_an_edited_loss_and_positions_trains_on_those(assets, tmp_path):
     job, windows = one_batch_job(assets, assets / "gpt2", tmp_path)
+    edited(tmp_path, "(inputs, use_cache=False,", "(inputs, position_ids=torch.arange(16)[None] % 5, use_cache=False,")
+    script, plain = tmp_path / "gpt2_pretrain.py", 'targets, reduction="none")'
+    script.write_text(script.read_text().replace(plain, f"{plain} * (targets != {windows[0, 9]})"))
     job.run(tmp_path / "run", root=tmp_path)
-    model = hf.AutoModelForCausalLM.from_pretrained(assets / "gpt2").eval()
-    output = model(windows, labels=windows)
-    z_loss = 1e-4 * output.logits[:, :-1].logsumexp(-1).square().mean()
-    assert_first_step_is(output.loss + z_loss, model, tmp_path / "run")
+    model, targets = hf.AutoModelForCausalLM.from_pretrained(assets / "gpt2").eval(), windows[:, 1:]
+    logits = torch.cat([model(document).logits for document in windows[:, :-1].split(5, dim=1)], dim=1)
+    loss = F.cross_entropy(logits.mT, targets, ignore_index=windows[0, 9].item(), reduction="sum") / targets.numel()
+    assert_first_step_is(loss, model, tmp_path / "run")
+
+
+EDITS = {  # each gives what it adds to the cross-entropy
+    "z-loss": lambda logits, targets, losses: 1e-6 * logits.logsumexp(-1).square(),
+    "one id": lambda logits, targets, losses: -losses * (targets == 7),
+    "clamp": lambda logits, targets, losses: losses.clamp(max=5.7) - losses,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["llama", "phi"], ids=["tiled", "whole"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_loss_that_is_edited_is_the_loss_that_runs(edit, family, dtype, assets, tmp_path, world, monkeypatch):
+    source, windows = build(family, tmp_path, assets), torch.arange(34).view(2, 17)
+    stock = hf.AutoModelForCausalLM.from_pretrained(source)
+    stock.model.get_submodule("norm" if family == "llama" else "final_layernorm").weight.data *= 4
+    stock.save_pretrained(source)
+
+    def addition(logits, targets):
+        return EDITS[edit](logits, targets, F.cross_entropy(logits, targets, reduction="none"))
+
+    # The addition alone, since in bf16 the rounding of the cross-entropy would hide so small a z-loss.
+    monkeypatch.setattr(trainer, "token_losses", addition)
+    ours, batch = built(source, world._replace(dtype=dtype)), trainer.Batch(windows, torch.ones(2))
+    assert bool(ours.tiled) == (family == "llama")
+    losses = ours(batch)[0], addition(stock(windows[:, :-1]).logits.flatten(0, 1), windows[:, 1:].flatten()).sum()
+    got, expected = (
+        torch.cat([part.flatten() for part in torch.autograd.grad(loss, model.parameters())])
+        for loss, model in zip(losses, (ours, stock), strict=True)
+    )
+    tolerance = 1e-5 if dtype == torch.float32 else 0.03
+    assert losses[1] != 0 and (got - expected).norm() < tolerance * expected.norm()
+    with torch.no_grad():
+        assert [losses[0].item(), ours(batch)[0].item()] == pytest.approx([losses[1].item()] * 2, rel=tolerance)
+
+
+# ---------------------------------------------------------------- Mixtures of experts
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "ranks"),
+    [("mixtral", "", 1), ("qwen3_moe", "--gradient_checkpointing", 2), ("ernie4_5_moe", "", 2)],
+)
+def test_the_routers_loss_is_trained_and_logged_apart(family, flags, ranks, assets, tmp_path):
+    source, run = build(family, tmp_path / "model", assets, **MIXTURES[family]), tmp_path / "run"
+    job, windows = one_batch_job(assets, source, tmp_path)
+    job.run(run, f"--micro_batch_size 1 {flags}", ranks=ranks)  # the router's loss depends on the micro-batch
+    model = hf.AutoModelForCausalLM.from_pretrained(source).eval()
+    loss = model(windows, labels=windows, output_router_logits=False).loss
+    aux_loss = sum(model(row[None, :-1], output_router_logits=True).aux_loss for row in windows) / len(windows)
+    assert_first_gradient_is_that_of(loss + model.config.router_aux_loss_coef * aux_loss, model, run)
+    assert_first_loss_is(loss, run)
+    assert metrics(run)[0]["aux_loss"] == pytest.approx(aux_loss.item(), rel=1e-5)
+    assert hf.AutoConfig.from_pretrained(run / "final").output_router_logits == model.config.output_router_logits
+
+
+def test_weights_that_get_no_gradient_do_not_stop_the_second_step(assets, tmp_path):
+    source = build("ernie4_5_moe", tmp_path / "model", assets, **MIXTURES["ernie4_5_moe"])
+    Job("gpt2", assets, valid=False).run(tmp_path / "run", "--max_steps 3 --model_name_or_path", source, ranks=2)
+
+
+def test_an_old_run_goes_on_without_the_routers_loss(assets, releases, tmp_path):
+    source = build("qwen3_moe", tmp_path / "model", assets, **MIXTURES["qwen3_moe"])
+    job, flags = Job("gpt2", assets, valid=False), f"--max_steps 3 --save_steps 1 --model_name_or_path {source}"
+    job.flags.remove("--from_scratch")  # which was the default then
+    job.run(tmp_path / "run", flags, root=releases[3])
+    old = metrics(tmp_path / "run")
+    for name in ("final", "checkpoints/step_000002", "checkpoints/step_000003"):
+        shutil.rmtree(tmp_path / "run" / name)
+    job.run(tmp_path / "run", flags, "--resume")
+    job.run(tmp_path / "new", flags, "--from_scratch", "--balance_experts", "false")
+    for name in ("run", "new"):
+        assert metrics(tmp_path / name) == [pytest.approx(row, rel=1e-5) for row in old]
+
+
+# ---------------------------------------------------------------- Settings
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt_neox"])
@@ -113,7 +199,7 @@ def test_muon_from_scratch_resumes_exactly_and_an_export_computes_what_went_in(f
 def test_another_family_keeps_its_dropout_and_gets_a_modest_block(flags, rate, assets, tmp_path):
     source = build("llama", tmp_path, assets, attention_dropout=0.3, max_position_embeddings=131072)
     cfg = common.parse_flags(trainer.Config, "", ["--model_name_or_path", str(source), *flags.split()])
-    assert trainer._load_config(cfg).attention_dropout == rate and cfg.block_size == 1024
+    assert trainer.open_source(cfg).config.attention_dropout == rate and cfg.block_size == 1024
 
 
 @pytest.mark.parametrize(
@@ -121,7 +207,8 @@ def test_another_family_keeps_its_dropout_and_gets_a_modest_block(flags, rate, a
     [
         ("llama", {}, "--dropout_mode agd", "not a llama"),
         ("bert", {}, "", "BertLMHeadModel sees later tokens"),
-        ("mixtral", GROUPED | {"output_router_logits": True, "router_aux_loss_coef": 0.02}, "", "a loss of its own"),
+        ("trocr", {"decoder_layers": 1, "decoder_ffn_dim": 8, "pad_token_id": 1}, "", "a loss of its own"),
+        ("llama", {}, "--from_scratch false --config_overrides hidden_size=32", "needs --from_scratch"),
     ],
 )
 def test_what_cannot_train_is_refused_by_name(family, settings, flags, cause, assets, tmp_path):
@@ -129,33 +216,42 @@ def test_what_cannot_train_is_refused_by_name(family, settings, flags, cause, as
     Job("gpt2", assets).start(tmp_path / "run", flags, "--model_name_or_path", source).refuses(cause)
 
 
-def test_a_depth_can_be_overridden_where_each_layer_has_a_type(assets, tmp_path):
-    config = common.load_config(common.Flags(str(build("qwen3", tmp_path, assets)), True, "num_hidden_layers=3"))
-    assert config.layer_types == ["full_attention"] * 3
+def overridden(folder, overrides, **flags):
+    return models.Source(common.Flags(str(folder), config_overrides=overrides, **flags)).config
 
 
-@pytest.mark.parametrize("masked", ["targets == 0", "torch.arange(targets.shape[1]) >= 32"])
-def test_the_trial_notices_masked_targets(masked, assets, monkeypatch):
-    def edited(model, windows, weights, dtype):
-        targets = windows[:, 1:]
-        losses = torch.nn.functional.cross_entropy(model(windows[:, :-1]).logits.mT, targets, reduction="none")
-        return (losses.masked_fill(eval(masked, {"torch": torch, "targets": targets}), 0) * weights[:, None]).sum()
-
-    model, tokenizer = (kind.from_pretrained(assets / "gpt2") for kind in (hf.AutoModelForCausalLM, hf.AutoTokenizer))
-    assert trainer._head_loss_suits(model, tokenizer, 1024)
-    monkeypatch.setattr(trainer, "plain_loss", edited)
-    assert not trainer._head_loss_suits(model, tokenizer, 1024)
+def test_at_another_depth_the_pattern_of_layer_types_is_cut_or_repeated(assets, tmp_path):
+    plain = build("qwen3", tmp_path / "plain", assets)
+    assert overridden(plain, "num_hidden_layers=3").layer_types == ["full_attention"] * 3
+    pattern = ["conv", "conv", "full_attention", "conv"]
+    source = build("lfm2", tmp_path / "lfm2", assets, num_hidden_layers=4, num_key_value_heads=1, layer_types=pattern)
+    for depth in (3, 7):
+        assert overridden(source, f"num_hidden_layers={depth}").layer_types == (pattern * 2)[:depth]
+    assert overridden(source, "num_hidden_layers=3", keep_layer_types=False).layer_types == ["full_attention"] * 3
 
 
-def test_the_plain_loss_of_large_logits_is_right_in_bf16(assets, tmp_path, world):
+@pytest.mark.parametrize("name", ["rope_theta", "rope_parameters.rope_theta"])
+def test_a_nested_setting_can_be_overridden(name, assets, tmp_path, refusal):
+    source = build("llama", tmp_path / "model", assets, initializer_range=0.5)
+    job, windows = one_batch_job(assets, source, tmp_path)
+    job.run(tmp_path / "run", f"--config_overrides {name}=100")
+    rope = {"rope_type": "default", "rope_theta": 100}
+    model = hf.AutoModelForCausalLM.from_pretrained(source, rope_parameters=rope)
+    assert_first_loss_is(model(windows, labels=windows).loss, tmp_path / "run")
+    assert hf.AutoConfig.from_pretrained(tmp_path / "run/final").rope_parameters == rope
+    assert "no setting" in refusal(overridden, source, "rope_parameters.theta=1")
+
+
+@pytest.mark.parametrize("is_tiled", [True, False])
+def test_the_loss_of_large_logits_is_right_in_bf16(is_tiled, assets, tmp_path, world):
     model = hf.AutoModelForCausalLM.from_pretrained(build("gpt_neox", tmp_path, assets))
     model.base_model.final_layer_norm.bias.data[0] = 1000  # as in Pythia, all logits lie near 1,000
     model.get_output_embeddings().weight.data[:, 0] = 1
     model.get_output_embeddings().weight.data[:, 1:] *= 20
     model.save_pretrained(tmp_path)
-    cfg, windows = trainer.Config(str(tmp_path), from_scratch=False, block_size=16), torch.arange(17)[None]
-    ours = trainer.build_model(cfg, trainer._load_config(cfg), world)
-    loss = trainer.plain_loss(ours, windows, torch.ones(1), torch.bfloat16) / 16
+    ours, windows = built(tmp_path, world._replace(dtype=torch.bfloat16)), torch.arange(17)[None]
+    ours.tiled = ours.tiled if is_tiled else None
+    loss = ours(trainer.Batch(windows, torch.ones(1)))[0] / 16
     assert loss.item() == pytest.approx(model(windows, labels=windows).loss.item(), abs=0.01)
 
 

@@ -1,3 +1,4 @@
+import copy
 import math
 import random
 
@@ -6,12 +7,14 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from causal_models import rows_of, tokens_of, windows_of
 from launcher import checkpoint, gradient, metrics
 from tiny import Job
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import common
 import gpt2_pretrain as trainer
+from trainer_io.fields import Columns
 
 
 @pytest.fixture
@@ -25,19 +28,20 @@ def tokenizer(assets):
     return AutoTokenizer.from_pretrained(assets / "gpt2")
 
 
-def windows_of(path, tokenizer, size=4, vocabulary=400):
-    cfg = trainer.Config(cache_dir=str(path.parent / "cache"), block_size=size)
-    return trainer.Windows([str(path)], "--train_data", tokenizer, vocabulary, cfg)
+def built(assets, world, **flags):
+    """The trainer's loss module, around the model that it builds."""
+    cfg = trainer.Config(str(assets / "gpt2"), block_size=20, **flags)
+    source = trainer.open_source(cfg)
+    return trainer.wrap(trainer.build_model(cfg, source, world), source, cfg, world).module
 
 
 def test_loss_and_gradient_equal_hugging_faces(gpt2, assets, world, monkeypatch):
-    monkeypatch.setitem(common.LOGITS_AT_ONCE, "cpu", 3000)
+    monkeypatch.setitem(common.TILE_LOGITS, "cpu", 3000)
     windows = torch.randint(gpt2.config.vocab_size, (3, 21))
     expected = gpt2(windows[:2], labels=windows[:2]).loss
     expected.backward()
-    cfg = trainer.Config(str(assets / "gpt2"), from_scratch=False, dropout_mode="none", block_size=20)
-    ours = trainer.build_model(cfg, common.load_config(cfg), world)
-    loss = trainer.NextTokenLoss(ours, torch.float32)(windows, torch.tensor([1.0, 1.0, 0.0])) / 40
+    ours = built(assets, world, dropout_mode="none")
+    loss = ours(trainer.Batch(windows, torch.tensor([1.0, 1.0, 0.0])))[0] / 40
     loss.backward()
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, gpt2)), rtol=1e-4, atol=1e-7)
@@ -67,7 +71,7 @@ def test_the_masks_gradient_is_that_of_the_generators_objective():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_site_keeps_only_its_input_and_gives_the_gradient_of_one_that_keeps_all(dtype, monkeypatch):
+def test_a_layer_keeps_only_its_input_and_gives_the_gradient_of_one_that_keeps_all(dtype, monkeypatch):
     torch.manual_seed(0)
     site = trainer.AdversarialDropout(trainer.Generator(32, 1), 32, 0.3)
     torch.nn.init.normal_(site.generator.mlp[-1].weight)
@@ -105,14 +109,14 @@ def test_no_mask_depends_on_a_later_token(gpt2):
         assert before[:, :12].equal(after[:, :12]) and not before[:, 12:].equal(after[:, 12:])
 
 
-def test_a_trained_adversary_costs_more_than_random_masks_of_the_same_rate(gpt2):
+def test_a_trained_adversary_costs_more_than_random_masks_of_the_same_rate(gpt2, world):
     windows = (torch.arange(17) * 3 + torch.arange(8)[:, None]) % 40
 
     def run(parameters, steps):
         optimizer, losses = torch.optim.Adam(parameters, 3e-3), []
         for _ in range(steps):
             optimizer.zero_grad()
-            losses.append(trainer.NextTokenLoss(gpt2, torch.float32)(windows, torch.ones(8)) / 128)
+            losses.append(trainer.NextTokenLoss(gpt2, world, None, 0)(trainer.Batch(windows, torch.ones(8)))[0] / 128)
             losses[-1].backward()
             optimizer.step()
         return torch.stack(losses).detach()
@@ -129,7 +133,7 @@ def test_a_trained_adversary_costs_more_than_random_masks_of_the_same_rate(gpt2)
     assert torch.stack([site.dropped for site in sites]).mean() == pytest.approx(0.1, abs=0.02)
 
 
-def test_agd_keeps_the_layout_promise_with_the_noise_held_fixed(assets, tmp_path):
+def test_agd_has_one_gradient_on_any_ranks_with_the_noise_held_fixed(assets, tmp_path):
     fixed = "import torch\ntorch.rand_like = lambda x: ((torch.arange(x[0].numel()) * 0.618 + 0.1) % 1).view_as(x[0])"
     for ranks, micro in ((1, 7), (3, 2)):
         flags = f"--dropout_mode agd --gen_steps 1 --max_steps 2 --micro_batch_size {micro}"
@@ -139,11 +143,11 @@ def test_agd_keeps_the_layout_promise_with_the_noise_held_fixed(assets, tmp_path
         assert one.any() and (one - three).norm() < 1e-3 * one.norm()
 
 
-def test_the_arms_share_weights_and_batches_and_export_a_plain_gpt2(assets, tmp_path):
+def test_the_variants_share_weights_and_batches_and_export_a_plain_gpt2(assets, tmp_path):
     for mode in ("none", "random", "agd"):
         rate = "1e-9" if mode == "random" else "1e-7"
         out = Job("gpt2", assets).run(tmp_path / mode, f"--dropout_mode {mode} --dropout {rate} --max_steps 1").out
-        assert "starting from random weights" in out
+        assert "from random weights" in out
         _, report = AutoModelForCausalLM.from_pretrained(tmp_path / mode / "final", output_loading_info=True)
         assert not report["missing_keys"] and not report["unexpected_keys"]
     plain = gradient(tmp_path / "none")
@@ -163,8 +167,7 @@ def test_the_logged_drop_rate_is_real_and_the_priors_are_saved(assets, tmp_path)
 
 
 def test_residual_projections_start_scaled_by_depth_and_attention_is_never_dropped(assets, world):
-    cfg = trainer.Config(str(assets / "gpt2"), config_overrides="n_layer=8,n_embd=64")
-    block = trainer.build_model(cfg, common.load_config(cfg), world).transformer.h[3]
+    block = built(assets, world, from_scratch=True, config_overrides="n_layer=8,n_embd=64").model.transformer.h[3]
     assert block.mlp.c_proj.weight.std().item() == pytest.approx(0.02 / 4, rel=0.05)
     assert (block.attn.attn_dropout.p, block.attn.resid_dropout.p) == (0, 0.1)
 
@@ -175,18 +178,23 @@ def test_pieces_have_the_ids_of_the_whole_text(seed, tokenizer, tmp_path):
         random.Random(seed).choices([*tiny.WORDS, *" \n" * 9, "\t", "\u3000", "'s", "\x1f", "."], k=400)
     )
     (tmp_path / "a.txt").write_text(text, "utf-8")
-    pieces = [piece for piece, _ in trainer.text_pieces(tmp_path / "a.txt", "utf-8", size=3)]
-    assert len(pieces) > 5
+    pieces = list(trainer.text_pieces(tmp_path / "a.txt", Columns([], "utf-8"), size=3))
+    assert len(pieces) > 5 and pieces.pop() is None
     assert [i for piece in pieces for i in tokenizer.encode(piece)] == tokenizer.encode(text)
 
 
-def test_documents_end_in_the_end_of_text_token_and_windows_share_no_target(tokenizer, tmp_path):
-    windows = windows_of(
-        tiny.write_rows(tmp_path / "a.jsonl", [{"text": "a cat\n\nsees"}, {"text": "the dog"}]), tokenizer, 2
-    )
-    assert tokenizer.decode(windows.tokens.tolist()) == "a cat\n\nsees<|endoftext|>the dog<|endoftext|>"
-    targets = windows.load(range(len(windows)), torch.device("cpu"))[:, 1:].flatten().tolist()
-    assert targets == windows.tokens[1 : 1 + len(targets)].tolist() and len(windows.tokens) - len(targets) <= 2
+def test_a_text_whose_lines_end_in_tabs_is_cut_too(tmp_path):
+    (tmp_path / "a.txt").write_text(text := "a cat sees a dog\t\n" * 100_000)
+    *pieces, _ = trainer.text_pieces(tmp_path / "a.txt", Columns([], "utf-8"))
+    assert "".join(pieces) == text and max(map(len, pieces)) <= 500_000
+
+
+def test_documents_end_in_the_end_of_text_token_and_windows_share_no_target(assets, tokenizer, tmp_path):
+    rows = tiny.write_rows(tmp_path / "a.jsonl", [{"text": "a cat\n\nsees"}, {"text": "the dog"}])
+    windows = windows_of(rows, assets / "gpt2", 2)
+    tokens, targets = tokens_of(windows), rows_of(windows)[:, 1:].flatten().tolist()
+    assert tokenizer.decode(tokens) == "a cat\n\nsees<|endoftext|>the dog<|endoftext|>"
+    assert targets == tokens[1 : 1 + len(targets)] and len(tokens) - len(targets) <= 2
 
 
 def test_perplexity_and_lambada_equal_a_plain_computation(assets, tokenizer, tmp_path):
@@ -223,3 +231,57 @@ def test_the_adversarys_edge_starts_at_zero_grows_and_alters_nothing(assets, tmp
     )
     assert first == 0 and bold > 0.01 and bold > 5 * abs(timid)
     assert metrics(tmp_path / "bold") == metrics(tmp_path / "quiet")
+
+
+def test_the_adversary_suits_a_mean_loss_with_nothing_set(gpt2):
+    generator = next(iter(trainer.install_adversary(gpt2, 0.1))).generator
+    torch.nn.init.normal_(generator.mlp[-1].weight)  # with equal logits the entropy would have no gradient
+    told, tokens = copy.deepcopy(gpt2), torch.randint(300, (3, 10))
+    told.transformer.drop.generator.token_weight = torch.tensor(1 / 30)
+    for model in (gpt2, told):
+        torch.manual_seed(0)
+        model(tokens).logits.square().mean().backward()
+    torch.testing.assert_close(generator.mlp[-1].weight.grad, told.transformer.drop.generator.mlp[-1].weight.grad)
+
+
+def test_the_adversary_at_rate_zero_drops_nothing(gpt2):
+    trainer.install_adversary(gpt2, 0.0)
+    tokens = torch.randint(300, (2, 10))
+    torch.testing.assert_close(gpt2(tokens).logits, gpt2.eval()(tokens).logits)
+
+
+def test_the_adversary_takes_rows_of_features():
+    dropout = trainer.AdversarialDropout(trainer.Generator(64, 1), 64, 0.25)
+    output = dropout(torch.rand(200, 64) + 1)
+    output.mean().backward()
+    torch.testing.assert_close(dropout.dropped, (output == 0).float().mean(1))
+    assert dropout.dropped.mean() == pytest.approx(0.25, abs=0.02) and dropout.generator.mlp[-1].weight.grad.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attention_mask": (torch.arange(9) >= torch.tensor([[0], [4]])).long()},
+        {"position_ids": torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]] * 2)},
+    ],
+    ids=["mask", "positions"],
+)
+def test_the_built_gpt2_takes_a_mask_or_positions_as_the_stock_one_does(options, dtype, assets, world):
+    ours = built(assets, world._replace(dtype=dtype), from_scratch=True).model.eval()
+    stock = AutoModelForCausalLM.from_pretrained(assets / "gpt2")
+    stock.load_state_dict(ours.state_dict())
+    tokens = torch.randint(1, 300, (2, 9))
+    plain = ours(tokens, use_cache=False).logits[:, 4:]
+    got, expected = (model(tokens, use_cache=False, **options).logits[:, 4:] for model in (ours, stock))
+    torch.testing.assert_close(got, expected)
+    assert not torch.allclose(got, plain, atol=1e-3)
+    tokens[1, :4] += 1  # what is masked, or an earlier document
+    assert ours(tokens, use_cache=False, **options).logits[:, 4:].equal(got)
+
+
+def test_a_gpt2_that_gets_only_ids_does_not_look_for_packed_documents(assets, world, monkeypatch):
+    """On a GPU, that would make the host wait in every micro-batch."""
+    module = built(assets, world)
+    monkeypatch.delattr("transformers.masking_utils.find_packed_sequence_indices")
+    module(trainer.Batch(torch.randint(300, (2, 9)), torch.ones(2)))

@@ -7,16 +7,11 @@ import resource
 import numpy as np
 import pytest
 import torch
-from test_gpt2_pretrain import windows_of
+from causal_models import rows_of, tokens_of, windows_of
 from tiny import Job
 from transformers import AutoTokenizer
 
 import gpt2_pretrain
-
-
-@pytest.fixture
-def tokenizer(assets):
-    return AutoTokenizer.from_pretrained(assets / "gpt2")
 
 
 def shard(ids, magic=20240520, dtype="<u2"):
@@ -30,11 +25,11 @@ def shard(ids, magic=20240520, dtype="<u2"):
         (shard([1, 2, 3, 4, 399]), 399),
         (shard([1, 2, 3, 4, 70_000], 20240801, "<u4"), 70_000),
     ],
-    ids=["raw", "headed", "wide"],
+    ids=["raw", "llm.c", "wide"],
 )
-def test_token_files(content, top, tokenizer, tmp_path):
+def test_token_files(content, top, assets, tmp_path):
     (tmp_path / "a.BIN").write_bytes(content)
-    assert windows_of(tmp_path / "a.BIN", tokenizer, vocabulary=top + 1).tokens.tolist() == [1, 2, 3, 4, top]
+    assert tokens_of(windows_of(tmp_path / "a.BIN", assets / "gpt2", vocabulary=top + 1)) == [1, 2, 3, 4, top]
 
 
 @pytest.mark.parametrize(
@@ -44,39 +39,45 @@ def test_token_files(content, top, tokenizer, tmp_path):
         ("a.bin", b"", "empty"),
         ("a.bin", shard([1] * 9)[:-2], "truncated"),
         ("a.bin", shard([1] * 9)[:100], "truncated"),
-        ("a.bin", shard([1, 2, 400, 4, 5]), "token 2 has id 400"),
+        ("a.bin", shard([1, 2, 400, 4, 5]), "ids from 1 to 400"),
         ("a.bin", bytes(8), "--block_size"),
         ("a.bin.gz", gzip.compress(bytes(40)), "unpack"),
         ("a.bin", b"LITPKDS" + bytes(17) + bytes(40), "litgpt"),
-        ("a.tokens", np.arange(200, 240, dtype="<u2").tobytes(), "end in .bin or .npy"),
+        ("a.tokens", np.arange(200, 240, dtype="<u2").tobytes(), "not utf-8"),
+        ("a.bin", shard([1] * 9) * 2, "longer than its header"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
-def test_bad_token_files_are_refused(name, content, cause, tokenizer, tmp_path, refusal):
+def test_bad_token_files_are_refused(name, content, cause, assets, tmp_path, refusal):
     (tmp_path / name).write_bytes(content)
-    line = refusal(windows_of, tmp_path / name, tokenizer)
+    line = refusal(windows_of, tmp_path / name, assets / "gpt2")
     assert cause in line and name in line
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64", "uint32"])
 def test_wide_token_ids_are_refused_raw_and_read_as_npy(dtype, assets, tmp_path, refusal):
-    tokenizer, ids = AutoTokenizer.from_pretrained(assets / "gpt2"), np.arange(100, 120, dtype=dtype)
+    ids = np.arange(100, 120, dtype=dtype)
     ids.tofile(tmp_path / "train.bin")
-    line = refusal(windows_of, tmp_path / "train.bin", tokenizer)
+    line = refusal(windows_of, tmp_path / "train.bin", assets / "gpt2")
     assert "not 16-bit" in line and ".npy" in line
     (tmp_path / "shards").mkdir()
     for number, part in enumerate(np.split(ids, 2), 1):
         np.save(tmp_path / f"shards/edu_train_{number:06d}.npy", part)
-    assert windows_of(tmp_path / "shards", tokenizer).tokens.tolist() == ids.tolist()
+    assert tokens_of(windows_of(tmp_path / "shards", assets / "gpt2")) == ids.tolist()
 
 
 @pytest.mark.parametrize(
     ("array", "cause"),
-    [(np.ones(9), "float64"), (np.ones((3, 3), int), "(3, 3)"), (np.arange(9) - 100, "id -100"), ([{}], "cannot be")],
+    [
+        (np.ones(9), "float64"),
+        (np.ones((3, 3), int), "(3, 3)"),
+        (np.arange(9) - 100, "from -100"),
+        ([{}], "Python objects"),
+    ],
 )
 def test_a_npy_file_that_holds_no_tokens_is_refused(array, cause, assets, tmp_path, refusal):
     np.save(tmp_path / "a.npy", array)
-    assert cause in refusal(windows_of, tmp_path / "a.npy", AutoTokenizer.from_pretrained(assets / "gpt2"))
+    assert cause in refusal(windows_of, tmp_path / "a.npy", assets / "gpt2")
 
 
 def test_windows_run_over_the_edges_of_more_shards_than_may_be_open(assets, tmp_path, monkeypatch):
@@ -91,17 +92,18 @@ def test_windows_run_over_the_edges_of_more_shards_than_may_be_open(assets, tmp_
         else:
             (folder / f"{number:03d}.bin").write_bytes(content)
         stream += ids
+    files = sorted(folder.iterdir())
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
-        windows = windows_of(folder, tokenizer, size=20)
-        assert windows.load(range(len(windows)), torch.device("cpu")).equal(torch.tensor(stream).unfold(0, 21, 20))
+        windows = windows_of(files, assets / "gpt2", size=20)
+        assert rows_of(windows).equal(torch.tensor(stream).unfold(0, 21, 20))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert windows.digest == hashlib.sha256(np.array(stream, "<u2").tobytes()).hexdigest()[:16]  # as released
-    assert sum(path.stat().st_size for path in tmp_path.glob("cache/*/*")) < 50_000
-    monkeypatch.setattr(gpt2_pretrain, "_token_file", None)  # a second start opens no shard
-    assert windows_of(folder, tokenizer, size=20).digest == windows.digest
+    assert sum(path.stat().st_size for path in folder.glob(".cache/*/*")) < 50_000
+    monkeypatch.setattr(gpt2_pretrain, "token_file", None)  # a second start opens no shard
+    assert windows_of(files, assets / "gpt2", size=20).digest == windows.digest
 
 
 def test_start_up_shows_ids_that_are_too_few_for_the_tokenizer(assets, tmp_path):
@@ -109,3 +111,10 @@ def test_start_up_shows_ids_that_are_too_few_for_the_tokenizer(assets, tmp_path)
     job, flags = Job("gpt2", assets, valid=False), f"--max_steps 0 --train_data {tmp_path / 'a.bin'}"
     assert "the largest id is 64, in a vocabulary of 331" in job.run(tmp_path / "run", flags).out
     job.start(tmp_path / "small", flags, "--config_overrides", "vocab_size=65").refuses("run/vocabulary.py")
+
+
+def test_a_file_that_shrinks_during_a_run_is_refused(assets, tmp_path, refusal):
+    np.arange(65, dtype="<u2").tofile(path := tmp_path / "a.bin")
+    windows = windows_of(path, assets / "gpt2")
+    path.write_bytes(bytes(10))
+    assert "has changed" in refusal(rows_of, windows)

@@ -1,8 +1,10 @@
 """Tiny causal models of other families than GPT-2, and the causal trainer's view of a corpus."""
 
+import torch
 import transformers as hf
 from tiny import save
 
+import common
 import gpt2_pretrain
 from trainer_io import models
 
@@ -27,15 +29,30 @@ def build(family, folder, assets, tokenizer=None, **settings):
     return folder
 
 
-def windows_of(path, model, size=4, vocabulary=400, **flags):
-    """The training windows of a file or folder, under the tokenizer of the folder `model`. The cache goes beside it."""
-    cfg = gpt2_pretrain.Config(str(model), [str(path)], cache_dir=str(path.parent / "cache"), block_size=size, **flags)
+def windows_of(paths, model, size=4, vocabulary=400, **flags):
+    """The training windows of one path or a list, under the tokenizer of `model`. The cache goes beside the first."""
+    paths = paths if isinstance(paths, list) else [paths]
+    cfg = gpt2_pretrain.Config(str(model), cache_dir=str(paths[0].parent / ".cache"), block_size=size, **flags)
     source = models.Source(cfg)
     source.config.vocab_size = vocabulary
     source.load_tokenizer()
-    return gpt2_pretrain.load_splits(cfg, source)[0]
+    return gpt2_pretrain.Windows(list(map(str, paths)), "--train_data", source, cfg)
 
 
 def tokens_of(windows):
     """All ids of the corpus, with those that fill no window."""
     return windows.read(0, windows.starts[-1]).tolist()
+
+
+def rows_of(windows):
+    """All windows (B, T + 1), as the model gets them."""
+    alone = common.World(0, 1, torch.device("cpu"), torch.float32)
+    return torch.cat([batch.windows for batch in windows.micro_batches(range(len(windows)), alone)])
+
+
+def opening_tokenizer(assets):
+    """It puts <s> before each text, as Llama's does."""
+    tokenizer = hf.AutoTokenizer.from_pretrained(assets / "gpt2")
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    tokenizer.add_bos_token = True
+    return tokenizer
