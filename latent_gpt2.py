@@ -460,35 +460,36 @@ class Autoencoder(nn.Module):
 # ---------------------------------------------------------------- Drawing and reading, with Pillow and numpy alone
 
 # Letters of these scripts change shape with their neighbours, so they are drawn a word at a time.
-SHAPED = "\u0590-\u109f\u1100-\u11ff\u1780-\u18af\u1900-\u1cff\u200c\u200d\ua800-\uabff\ufb1d-\ufdff\ufe70-\ufefc"
+SHAPED = "[\u0590-\u109f\u1100-\u11ff\u1780-\u18af\u1900-\u1cff\u200c\u200d\ua800-\uabff\ufb1d-\ufdff\ufe70-\ufefc]"
+UNIT = re.compile(SHAPED + "{1,80}|.")  # a script without spaces has to be cut somewhere
 # Besides combining marks, these belong to the character before them: joiners, some vowels, and skin tones.
-EXTENDERS = "\u200c\u200d\u0e33\u0eb3\u1160-\u11ff\uff9e\uff9f\U0001f3fb-\U0001f3ff"
-SELECTORS = "\ufe00-\ufe0f\U000e0100-\U000e01ef"  # they choose a form of the character before them
+EXTENDER = re.compile("[\u200c\u200d\u0e33\u0eb3\u1160-\u11ff\uff9e\uff9f\U0001f3fb-\U0001f3ff]")
+SELECTOR = re.compile("[\ufe00-\ufe0f\U000e0100-\U000e01ef]")  # it chooses a form of the character before it
 VIRAMA = 9  # the combining class of the marks that join two consonants
 UNREADABLE = "\ufffd"
 
 
 @lru_cache(maxsize=100_000)
-def extends_cluster(character: str) -> bool:
-    is_mark = unicodedata.category(character).startswith("M") and not re.match(f"[{SELECTORS}]", character)
-    return bool(is_mark or re.match(f"[{EXTENDERS}]", character))
+def share_a_cluster(before: str, after: str) -> bool:
+    is_mark = unicodedata.category(after).startswith("M") and not SELECTOR.match(after)
+    is_linked = before == "\u200d" or unicodedata.combining(before) == VIRAMA
+    return bool(is_mark or EXTENDER.match(after) or (is_linked and after != " "))
 
 
 @lru_cache(maxsize=100_000)
 def needs_shaping(character: str) -> bool:
-    return bool(extends_cluster(character) or re.match(f"[{SHAPED}]", character))
+    return bool(re.match(SHAPED, character)) or share_a_cluster("a", character)
 
 
-def shaping_units(text: str) -> list[str]:
-    """What is drawn in one piece: a word of a shaped script, or else a character. No cut falls inside a cluster."""
-    units, is_linked = [""], True
-    for part in re.findall(f"[{SHAPED}]{{1,80}}|.", text):  # a script without spaces has to be cut somewhere
-        if is_linked and not part.isspace() or extends_cluster(part[0]):
-            units[-1] += part
-        else:
-            units.append(part)
-        is_linked = part[-1] == "\u200d" or unicodedata.combining(part[-1]) == VIRAMA
-    return units
+def shaping_units(text: str) -> Iterator[str]:
+    """What is drawn in one piece: a word of a shaped script, or else a character, up to the end of its last cluster."""
+    start = 0
+    while unit := UNIT.match(text, start):
+        end = unit.end()
+        while end < len(text) and share_a_cluster(text[end - 1], text[end]):
+            end += 1
+        yield text[start:end]
+        start = end
 
 
 @dataclass
@@ -532,9 +533,9 @@ class Renderer:
         return ((columns > 100) * np.uint8(255) if self.binary else columns).tobytes()
 
     def visible(self, text: str) -> str:
-        return re.sub(f"[{SELECTORS}]", "", text) if self.whole_glyphs else text
+        return SELECTOR.sub("", text) if self.whole_glyphs else text
 
-    def units(self, text: str) -> Sequence[str]:
+    def units(self, text: str) -> Iterable[str]:
         text = self.visible(text)
         return text if self.monospace or not any(map(needs_shaping, set(text))) else shaping_units(text)
 
@@ -565,41 +566,42 @@ class Reader:
         drawn = {renderer.draw(c): c for c in reversed([" ", *inked])} | {renderer.separator: "\n"}
         if not self.monospace:
             drawn[bytes(self.step)] = ""  # one blank column, so that glyphs can fill a strip of any length
-        self.alphabet = list(drawn.values())
-        self.widths = np.array([len(glyph) // self.step for glyph in drawn])  # in steps
-        padded = [list(glyph.ljust(self.widths.max() * self.step, b"\0")) for glyph in drawn]
-        self.glyphs = np.array(padded) / 255
+        self.alphabet = np.array(list(drawn.values()))
+        self.widths = np.array(list(map(len, drawn))) // self.step
+        self.widest = self.widths.max()
+        padded = np.array(list(drawn))  # numpy pads bytes with zeros to the longest
+        self.glyphs = padded[:, None].view(np.uint8) / 255
         self.energies = (self.glyphs**2).sum(axis=1)
-        _, self.inks = np.unique(self.glyphs, axis=0, return_inverse=True)  # equal where only the widths differ
+        _, self.inks = np.unique(padded, return_inverse=True)  # equal where glyphs differ only in their width
 
     def read(self, patches: np.ndarray, cut_start: bool = False, cut_end: bool = False) -> str:
         """Patches (T, P) from 0 to 1. A cell that is not much nearer to its glyph than to any other is unreadable.
 
         If the strip may start or end inside a glyph, say so, and the width of the widest is left unread there.
         """
-        if len(patches) == 0:
+        if not len(patches):
             return ""
         size = self.glyphs.shape[1]
         ahead = np.lib.stride_tricks.sliding_window_view(np.pad(patches.ravel(), (0, size - 1)), size)[:: self.step]
         starts, chosen = self._best_row(ahead)
         if self.monospace:
             return self._spell(ahead, chosen)
-        cells, widest = ahead[starts] * (np.arange(size) < self.widths[chosen, None] * self.step), self.widths.max()
-        kept = (starts >= (widest if cut_start else 0)) & (starts < len(ahead) - (widest if cut_end else 0))
+        cells = ahead[starts] * (np.arange(size) < self.widths[chosen, None] * self.step)
+        first, end = (self.widest if cut_start else 0), len(ahead) - (self.widest if cut_end else 0)
+        kept = (first <= starts) & (starts < end)
         return re.sub(r" +(?=\n|\Z)", "", self._spell(cells[kept], chosen[kept]))  # blanks there only fill a patch
 
     def _best_row(self, ahead: np.ndarray) -> np.ndarray:
         """The starts and the glyphs that fill a strip with the least squared error, given its pixels from each step."""
         # A glyph's gain is the error that it removes. The small toll makes one wide glyph beat two with the same ink.
         gains = 2 * ahead @ self.glyphs.T - self.energies - 0.01  # (steps, glyphs)
-        length = len(ahead)
-        best = np.full(length + self.widths.max(), -np.inf)  # the most that can be gained from each step on
-        best[length] = 0
-        for start in reversed(range(length)):
+        best = np.full(len(ahead) + self.widest, -np.inf)  # the most that can be gained from each step on
+        best[len(ahead)] = 0
+        for start in reversed(range(len(ahead))):
             gains[start] += best[start + self.widths]
             best[start] = gains[start].max()
         row, start = [], 0
-        while start < length:
+        while start < len(ahead):
             glyph = gains[start].argmax()
             row.append((start, glyph))
             start += self.widths[glyph]
@@ -609,7 +611,7 @@ class Reader:
         distances = (cells**2).sum(axis=1)[:, None] - 2 * cells @ self.glyphs.T + self.energies  # (cells, glyphs)
         own = distances[np.arange(len(cells)), chosen]
         rival = np.where(self.inks[chosen, None] == self.inks, np.inf, distances).min(axis=1)
-        return "".join(self.alphabet[i] if ok else UNREADABLE for i, ok in zip(chosen, own < rival / 3, strict=True))
+        return "".join(np.where(own < rival / 3, self.alphabet[chosen], UNREADABLE))
 
 
 def build_reader(renderer: Renderer, alphabet: str) -> Reader | None:
@@ -645,26 +647,25 @@ def corpus_text(files: list[Path], columns: Columns) -> Iterator[str]:
                 yield "\n"
 
 
-def tallied(texts: Iterable[str], counts: Counter[str]) -> Iterator[str]:
-    """Pass `texts` on. `counts` gets their characters, and their words with a space in front."""
+def words_of(text: str) -> Iterator[str]:
+    return (word[0].lower().strip(PUNCTUATION) for word in re.finditer(r"\S+", text))
+
+
+def tallied(texts: Iterable[str], characters: Counter[str], words: Counter[str]) -> Iterator[str]:
+    """Pass `texts` on, and count what is in them."""
     for text in texts:
-        counts.update(text)
-        for part in cache.text_parts(text):
-            if len(counts) < 200_000:
-                words = (word[:40].strip(PUNCTUATION) for word in part.lower().split())
-                counts.update(f" {word}" for word in words if word)
+        characters.update(text)
+        if len(words) < 200_000:
+            words.update(word[:40] for word in words_of(text) if word)
         yield text
 
 
 class Record(NamedTuple):
-    """What it takes to draw a strip again. It is stored as two int32, then UTF-8."""
+    """What it takes to draw a strip again."""
 
     skip: int  # bytes of the first glyphs that lie before the strip
     patches: int  # only the corpus's last strip is short
     text: str
-
-    def to_array(self) -> np.ndarray:
-        return np.frombuffer(struct.pack("ii", self.skip, self.patches) + self.text.encode(), np.uint8)
 
 
 def pack(texts: Iterable[str], renderer: Renderer, length: int) -> Iterator[Record]:
@@ -688,20 +689,19 @@ def pack(texts: Iterable[str], renderer: Renderer, length: int) -> Iterator[Reco
 
 
 class Strips(cache.Cache):
-    """A corpus as strips of --max_seq_length patches, drawn when they are asked for."""
+    """A corpus as strips of --max_seq_length patches. A record is stored as two int32, then UTF-8."""
 
     def __init__(self, files: list[Path], renderer: Renderer, cfg: Config) -> None:
         self.renderer, self.length = renderer, cfg.max_seq_length
-        counts, columns = Counter[str](), Columns(cfg.fields, cfg.encoding)
-        texts = tallied(map(renderer.visible, corpus_text(files, columns)), counts)
-        arrays = map(Record.to_array, pack(texts, renderer, self.length))
-        key = (renderer, renderer.pinned, self.length, Image.__version__, features.check("raqm"))
-        super().__init__(cfg.cache_dir, files, key, np.uint8, arrays, columns, counts)
+        columns, counts = Columns(cfg.fields, cfg.encoding), Json(characters=Counter(), words=Counter())
+        parts = pack(tallied(map(renderer.visible, corpus_text(files, columns)), **counts), renderer, self.length)
+        records = (bytearray(struct.pack("ii", skip, patches) + text.encode()) for skip, patches, text in parts)
+        key = ("strips", renderer, renderer.pinned, self.length, Image.__version__, features.check("raqm"))
+        super().__init__(cfg.cache_dir, files, key, np.uint8, records, columns, counts)
         require(len(self), f"{files[0]} holds no text")
-        self.characters = Counter({c: count for c, count in self.counts.most_common() if len(c) == 1})
-        self.words = {word[1:] for word in self.counts if len(word) > 1}
+        self.characters, self.words = Counter(self.counts["characters"]), self.counts["words"]
         self.missing = renderer.missing(self.characters)
-        self.alphabet = "".join(c for c in self.characters if c not in self.missing and c != "\n")
+        self.alphabet = "".join(c for c, _ in self.characters.most_common() if c not in self.missing and c != "\n")
         patches = (len(self) - 1) * self.length + self.record(len(self) - 1).patches
         self.pixels_per_char = patches * renderer.patch_pixels / self.characters.total()
 
@@ -710,17 +710,17 @@ class Strips(cache.Cache):
         return sum(self.characters[c] for c in characters) / self.characters.total()
 
     def record(self, index: int) -> Record:
-        skip, patches = struct.unpack_from("ii", self[index].data)
-        return Record(skip, patches, self[index][8:].tobytes().decode())
+        stored = self[index].tobytes()
+        skip, patches = struct.unpack_from("ii", stored)
+        return Record(skip, patches, stored[8:].decode())
 
     def draw(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """uint8 patches (B, T, P), and which of them are text and not padding (B, T)."""
         strips = np.zeros((len(indices), self.length, self.renderer.patch_pixels), np.uint8)
-        records = list(map(self.record, indices))
-        for strip, record in zip(strips, records, strict=True):
-            patches = self.renderer.patches(record.text, record.skip)
-            strip[: len(patches)] = patches[: self.length]
-        return strips, np.arange(self.length) < np.array([[record.patches] for record in records])
+        is_text = np.zeros(strips.shape[:2], bool)
+        for row, (skip, patches, text) in enumerate(map(self.record, indices)):
+            strips[row, :patches], is_text[row, :patches] = self.renderer.patches(text, skip)[:patches], True
+        return strips, is_text
 
     def sample(self) -> Tensor:
         """About 20,000 patches (N, P), from all over the corpus."""
@@ -845,11 +845,10 @@ def adopt_saved_model(cfg: Config) -> Saved:
 
 def without_head(saved: Saved, new_head: str) -> Saved:
     """The rest of a saved model. Its grey pixels may turn binary, since a new head may need that."""
-    flags = {name: value for name, value in saved.flags.items() if name not in ("head", "templates")}
-    if new_head != "plain" and not flags["binary"]:
-        del flags["binary"]
     # The column head encodes the GPT-2's input too, so the input layer comes and goes with it.
-    dropped = ("head.", "embed.") if "columns" in (new_head, saved.flags["head"]) else ("head.",)
+    dropped = ("head", "templates", "embed") if "columns" in (new_head, saved.flags["head"]) else ("head", "templates")
+    flags = {name: value for name, value in saved.flags.items() if name not in dropped}
+    flags["binary"] |= new_head != "plain"
     weights = {name: weight for name, weight in saved.weights.items() if not name.startswith(dropped)}
     return saved._replace(flags=flags, weights=weights)
 
@@ -895,12 +894,13 @@ def open_source(cfg: Config) -> models.Source:
 
 def settle_defaults(cfg: Config, source: Any, train: Strips) -> None:
     """The optimiser and the learning rate that suit the head, and enough templates for the alphabet."""
-    optim: Any = "AdamW"
-    lr = 1.5e-4
-    if source and cfg.head == "columns":
+    has_columns = source and cfg.head == "columns"
+    cfg.optim = cfg.optim or ("muon" if has_columns else "AdamW")
+    if cfg.lr is None and has_columns:  # by the width of what is trained, which in stage 1 is the head
         width = source.config.n_embd if cfg.stage == 2 else min(source.config.n_embd, ColumnHead.MAX_FEATURES)
-        optim, lr = "muon", min(0.01, 1 / width)  # of the layers that are trained
-    cfg.optim, cfg.lr = cfg.optim or optim, lr if cfg.lr is None else cfg.lr
+        cfg.lr = min(0.01, 1 / width)
+    elif cfg.lr is None:
+        cfg.lr = 1.5e-4
     has_glyph_templates = cfg.head == "mixture" and cfg.monospace
     cfg.templates = cfg.templates or (max(256, len(train.characters) + 1) if has_glyph_templates else 256)
 
@@ -970,6 +970,7 @@ def model_for_training(cfg: Config, source: Any, saved: Saved, train: Any, world
         start_from_data(model, train, cfg)
     model.to(world.device)
     if source:
+        kernels.skip_needless_masks(model.backbone)
         with source.trial(model.backbone):
             model(torch.zeros(1, cfg.max_seq_length, cfg.pixels_per_patch * cfg.patch_width, device=world.device))
     if cfg.compile:
@@ -997,10 +998,10 @@ def save_picture(sections: Sections, path: Path, height: int, width: int = 768) 
     return picture
 
 
-def writing_scores(texts: list[str], words: set[str]) -> dict[str, float]:
+def writing_scores(texts: list[str], words: Json) -> Json:
     """Blanks are not glyphs, and the cut words at both ends of a text are not words. Nothing written scores 0."""
     glyphs = [c for text in texts for c in text if not c.isspace()]
-    written = [word.lower().strip(PUNCTUATION) for text in texts for word in f"x{text}x".split()[1:-1]]
+    written = [word for text in texts for word in list(words_of(f"x{text}x"))[1:-1]]
     real = [word for word in written if word in words]
     return {
         "legibility": sum(c != UNREADABLE for c in glyphs) / max(1, len(glyphs)),
@@ -1016,14 +1017,15 @@ def validation_scores(model: Any, train: Strips, valid: Strips, cfg: Config, wor
     guesses = [encode(torch.zeros_like(patches[:1])), encode(patches).mean(0)]
     if binary:  # certainty of a blank has no finite loss, so this guess is the overall fraction of ink
         guesses = [patches.mean().logit(1e-4), guesses[1].logit(1e-4)]
-    first, totals = cfg.first_target, torch.zeros(4, dtype=torch.float64, device=world.device)
+    totals = torch.zeros(4, dtype=torch.float64, device=world.device)
     for indices in common.batched(range(world.rank, len(valid), world.size), cfg.micro_batch_size):
         strips, is_text = (common.to_device(array, world.device) for array in valid.draw(indices))
+        strips, is_target = strips / 255, is_text[:, cfg.first_target :]
         with world.autocast():
-            losses = [model(strips / 255)]
-        target = encode(strips / 255)[:, first:]
-        losses += [patch_loss(guess.expand_as(target), target, binary) for guess in guesses]
-        totals += (torch.stack([*losses, torch.ones_like(losses[0])]) * is_text[:, first:]).sum(dim=(1, 2))
+            losses = model(strips)
+        target = encode(strips)[:, cfg.first_target :]
+        baselines = [patch_loss(guess.expand_as(target), target, binary) for guess in guesses]
+        totals += (torch.stack([losses, *baselines, is_target]) * is_target).sum(dim=(1, 2))
     dist.all_reduce(totals)
     scores = dict(zip(("valid_loss", "blank_loss", "mean_patch_loss"), (totals[:3] / totals[3]).tolist(), strict=True))
     if cfg.stage and cfg.head != "plain":
@@ -1039,7 +1041,7 @@ def reconstructions(coder: Autoencoder, patches: Tensor, reader: Any, cfg: Confi
     return scores, [("input", patches[: cfg.new_patches]), ("reconstruction", rebuilt[: cfg.new_patches])]
 
 
-def continuations(model: Any, strips: Tensor, reader: Any, words: set[str], cfg: Config) -> tuple[Json, Sections]:
+def continuations(model: Any, strips: Tensor, reader: Any, words: Json, cfg: Config) -> tuple[Json, Sections]:
     shown, cut = strips[0, : cfg.new_patches], min(32, cfg.max_seq_length // 2)
     predicted = torch.cat([shown[:1], model.predict(shown[None], DynamicCache())[0, :-1]])
     prompts = strips[: None if reader else 3, :cut]

@@ -2,9 +2,9 @@
 
     python run/pixel_lambada.py out/columns/final data/lambada/lambada_test.jsonl --words data/books
 
-The last line is JSON. `accuracy` is the share of passages whose word is right, and `real_words` the share whose word is
-in the files of --words. `distinct_words` counts each real word once, so it is low if the model always writes the same.
-Letter case and the punctuation around a word do not count.
+The last line is JSON. `accuracy` is the fraction of passages whose word is right, and `real_words` the fraction whose
+word is in the files of --words. `distinct_words` counts each real word once, so it is low if the model always writes
+the same. Letter case and the punctuation around a word do not count.
 """
 
 import argparse
@@ -17,9 +17,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if not __package__:  # run as a script from a checkout
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
 import latent_gpt2 as pixels
+from trainer_io.fields import Columns
+from trainer_io.folders import data_files
 
 BATCH = 32
 LONGEST = "incomprehensibilities, "  # the model writes as many patches as this takes, which is room for any usual word
@@ -32,27 +35,27 @@ def first_word(text: str) -> str:
 
 
 def read_words(paths: list[str]) -> set[str]:
-    pieces = pixels.corpus_text(common.data_files(paths, "--words"), "utf-8")
+    pieces = pixels.corpus_text(data_files(paths, "--words"), Columns([], "utf-8"))
     return {first_word(word) for piece in pieces for word in piece.split()} - {""}
 
 
 def read_passages(path: str) -> Iterator[tuple[str, str]]:
     """Each passage up to and with its last space, and the word after that."""
-    for file in common.data_files([path], "data"):
-        for where, row in common.read_rows(file, "utf-8"):
-            context, space, answer = pixels.clean(common.text_field(where, row)).rpartition(" ")
-            common.require(context, f"{where}: a passage needs at least two words; remove the row")
+    for file in data_files([path], "data"):
+        for row in Columns([], "utf-8").rows(file):
+            context, space, answer = pixels.clean(row.text("text")).rpartition(" ")
+            common.require(context, f"{row.where}: a passage needs at least two words; remove the row")
             yield context + space, first_word(answer)
 
 
 @torch.no_grad()
-def write(model: pixels.LatentGPT2, prompts: list[Tensor], count: int, device: torch.device) -> dict[int, Tensor]:
+def generate(model: pixels.LatentGPT2, prompts: list[Tensor], count: int) -> dict[int, Tensor]:
     """The likeliest `count` patches after each prompt, by its index. Only prompts of one length share a batch."""
     written: dict[int, Tensor] = {}
     for length in {len(prompt) for prompt in prompts}:
         alike = [index for index, prompt in enumerate(prompts) if len(prompt) == length]
         for indices in common.batched(alike, BATCH):
-            batch = torch.stack([prompts[index] for index in indices]).to(device)
+            batch = torch.stack([prompts[index] for index in indices]).to(model.backbone.device)
             written |= dict(zip(indices, model.generate(batch, count, temperature=0).cpu(), strict=True))
     return written
 
@@ -66,22 +69,17 @@ def main() -> None:
     parser.add_argument("--limit", type=int, help="score only the first so many passages")
     args = parser.parse_args()
     common.require(args.limit is None or args.limit > 0, "--limit must be at least 1")
-    common.require(pixels.read_saved(args.model).stage, f"{args.model} is no pixel model; give one, such as RUN/final")
     passages = list(read_passages(args.data))[: args.limit]
     words = read_words(args.words or [args.data])
 
     cfg = common.parse_flags(pixels.Config, None, [f"--backbone_path={args.model}"])
-    saved = pixels.adopt_earlier_stage(cfg)
-    renderer = pixels.build_renderer(cfg, saved)
+    model, renderer, saved = pixels.load_for_generation(cfg)
     reader = pixels.build_reader(renderer, saved.alphabet)
     if reader is None:
         common.fail(f"{args.model} writes a script that the reader cannot read; give a model of English")
     missing = set(renderer.missing({c for context, _ in passages for c in context}))
     if boxed := sum(not missing.isdisjoint(context) for context, _ in passages):
         common.say(f"notice: {boxed:,} passages hold characters that the model's font lacks: {sorted(missing)[:10]}")
-    device = common.pick_device()
-    model = pixels.build_model(cfg, pixels.backbone_config(cfg, saved), renderer.patch_pixels, saved, None)
-    model.eval().to(device)
 
     count = min(len(renderer.patches(LONGEST)), saved.strip // 2)
     room = saved.strip - count  # for the end of a passage
@@ -89,7 +87,7 @@ def main() -> None:
     for part in common.batched(passages, 8 * BATCH):  # a part at a time, since pixels are large
         prompts = [pixels.prompt_patches(renderer, context) for context, _ in part]
         truncated += sum(len(prompt) > room for prompt in prompts)
-        written = write(model, [prompt[-room:] for prompt in prompts], count, device)
+        written = generate(model, [prompt[-room:] for prompt in prompts], count)
         guesses += [first_word(reader.read(written[index].numpy())) for index in range(len(part))]
 
     right = [guess == answer != "" for guess, (_, answer) in zip(guesses, passages, strict=True)]

@@ -2,6 +2,7 @@
 # Pixel GPT-2, stage 1, on four nodes with no network. Submit from the repository's root (or set REPO), with the
 # environment active:
 #   MODEL_DIR=models DATA_DIR=data OUTPUT_DIR=out/stage1 sbatch run/pixels.sbatch [flags of latent_gpt2.py]
+# It trains the plain head on grey pixels. For a model that writes, add --head columns --optim muon --lr 4e-3.
 #SBATCH --job-name=latent_gpt2
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
@@ -33,6 +34,6 @@ srun_and_requeue "$output" bash -c 'exec torchrun --node-rank="$SLURM_NODEID" "$
     -- "$repo/latent_gpt2.py" --resume --output_dir "$output" --exp_type 24D_gpt2_1 --stage 1 --seed 42 \
     --backbone_path "$models/gpt2" --dataset_paths "$data/enwiki" "$data/bookcorpus" \
     --render_path "$models/pixel-base" --font_file "${FONT_FILE:-GoNotoCurrent.ttf}" --dpi 180 --pixels_per_patch 24 \
-    --lr 1.5e-4 --beta1 0.99 --beta2 0.999 --decay 0.05 --batch_size 192 --sub_size 6 --mix_precision fp16 \
-    --total_steps 100 --save_freq 500 --best_save_freq 50 --mp_workers 8 \
+    --head plain --optim AdamW --lr 1.5e-4 --beta1 0.99 --beta2 0.999 --decay 0.05 \
+    --batch_size 192 --sub_size 6 --mix_precision fp16 --total_steps 100 --save_freq 500 --best_save_freq 50 --mp_workers 8 \
     --num_gpu_per_node "$ranks" --num_node "$SLURM_JOB_NUM_NODES" "$@"

@@ -1,8 +1,8 @@
 import io
+import json
 import math
 import random
 import shutil
-import string
 
 import numpy as np
 import pytest
@@ -10,28 +10,11 @@ import tiny
 import torch
 from launcher import Ranks, checkpoint, metrics
 from PIL import Image, ImageDraw, ImageFont, features
+from pixel_helpers import ALPHABET, installed, renderer, settled, strips
 from tiny import Job
-from transformers import AutoModel
+from transformers import AutoModel, DynamicCache
 
 import latent_gpt2 as pixels
-
-ALPHABET = string.ascii_letters.replace("I", "") + string.digits + ".,;:!?()"  # in this font, I is drawn as l is
-
-
-def renderer(**flags):
-    return pixels.build_renderer(pixels.Config(**flags), pixels.Saved())
-
-
-def strips(path, **flags):
-    cfg = pixels.Config(cache_dir=str(path.parent / "cache"), **flags)
-    return pixels.Strips([str(path)], "--train_data", pixels.build_renderer(cfg, pixels.Saved()), cfg)
-
-
-def installed(name):
-    try:
-        return ImageFont.truetype(name).path
-    except OSError:
-        pytest.skip(f"{name} is not installed")
 
 
 @pytest.mark.parametrize("flags", [{}, {"binary": True}, {"patch_width": 12}, {"patch_width": 12, "binary": True}])
@@ -80,7 +63,7 @@ def test_strips_join_into_the_whole_corpus(seed, tmp_path):
     whole = data.renderer.patches("\n".join(documents) + "\n")
     assert np.array_equal(drawn[real], whole[: real.sum()]) and len(whole) - real.sum() <= 1
     assert real[:-1].all() and not drawn[~real].any()
-    assert data.words == set(" ".join(documents).split())
+    assert set(data.words) == set(" ".join(documents).split())
 
 
 def test_missing_characters_and_fonts(tmp_path, refusal, capsys):
@@ -93,14 +76,11 @@ def test_missing_characters_and_fonts(tmp_path, refusal, capsys):
 
 
 def network(assets, **flags):
-    cfg = pixels.Config(model_name_or_path=str(assets / "gpt2"), pixels_per_patch=12, dpi=90, **flags)
+    cfg = settled(model_name_or_path=str(assets / "gpt2"), pixels_per_patch=12, dpi=90, **flags)
     drawing = pixels.build_renderer(cfg, pixels.Saved())
     patches = torch.tensor(drawing.patches("the quick brown fox jumps over the lazy dog again")) / 255
-    model = (
-        pixels.build_model(cfg, pixels.backbone_config(cfg, pixels.Saved()), 144, pixels.Saved(), patches)
-        .eval()
-        .requires_grad_(False)
-    )
+    model = pixels.build_model(cfg, pixels.open_source(cfg), pixels.Saved()).eval().requires_grad_(False)
+    model.head.start_from(patches)
     torch.nn.init.normal_(model.head.linear.weight, std=0.3)
     return model, patches[None]
 
@@ -115,7 +95,7 @@ def test_changing_a_patch_changes_no_earlier_output(flags, assets):
     changed[:, 7] = 1 - changed[:, 7]
     before, after = model(patches), model(changed)  # loss t is that of patch t + 1
     assert before[:, :6].equal(after[:, :6]) and (before[:, 6:8] != after[:, 6:8]).all()
-    assert model.predict(patches)[:, :7].equal(model.predict(changed)[:, :7])
+    assert model.predict(patches, DynamicCache())[:, :7].equal(model.predict(changed, DynamicCache())[:, :7])
 
 
 @pytest.mark.parametrize("flags", HEADS)
@@ -123,7 +103,7 @@ def test_cached_and_uncached_generation_agree(flags, assets):
     model, patches = network(assets, **flags)
     strip = patches[:, :5]
     for _ in range(8):
-        patch = model.predict(strip)[:, -1:]
+        patch = model.predict(strip, DynamicCache())[:, -1:]
         strip = torch.cat([strip, patch.round() if flags else patch], dim=1)
     written = model.generate(patches[:, :5], 8, temperature=0)
     torch.testing.assert_close(written, strip[:, 5:], rtol=0, atol=1e-4)
@@ -136,9 +116,9 @@ def test_the_mixture_is_an_exact_likelihood_and_samples_by_its_weights():
     every_patch = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 4)
     head.start_from(every_patch[[3, 3, 9, 3, 1, 9, 14, 6, 2]])
     assert (head.templates > 0).float().equal(every_patch[[3, 9, 1, 14, 6]])
-    probabilities = (-4 * head.loss(hidden.expand(16, 3), every_patch)).exp()
+    probabilities = (-4 * head.loss(hidden.expand(16, 3), None, every_patch)).exp()
     assert probabilities.sum().item() == pytest.approx(1)
-    draws = head.predict(hidden.expand(5000, 3), temperature=1).round() @ torch.tensor([8.0, 4, 2, 1])
+    draws = head.predict(hidden.expand(5000, 3), None, temperature=1).round() @ torch.tensor([8.0, 4, 2, 1])
     torch.testing.assert_close(draws.long().bincount(minlength=16) / 5000, probabilities, rtol=0, atol=0.03)
 
 
@@ -146,7 +126,7 @@ def test_padding_never_counts_and_the_baseline_is_the_inks_energy(assets, tmp_pa
     (tmp_path / "a.txt").write_text("the cat sees a dog")
     for length in (24, 99):
         data = ["--train_data", tmp_path / "a.txt", "--valid_data", tmp_path / "a.txt"]
-        Job("pixels", assets).run(tmp_path / str(length), f"--dropout 0 --max_seq_length {length}", *data)
+        Job("pixels", assets).run(tmp_path / str(length), f"--head plain --dropout 0 --max_seq_length {length}", *data)
     for key in ("loss", "valid_loss"):
         short, long = ([row[key] for row in metrics(tmp_path / name, key)] for name in ("24", "99"))
         assert short == pytest.approx(long, rel=1e-4)
@@ -156,7 +136,7 @@ def test_padding_never_counts_and_the_baseline_is_the_inks_energy(assets, tmp_pa
 
 def test_stage_1_leaves_the_backbone_and_stage_2_goes_on_from_it(assets, tmp_path):
     job = Job("pixels", assets)
-    job.run(tmp_path / "1", "--stage 1", ranks=2)
+    job.run(tmp_path / "1", "--head plain --stage 1", ranks=2)
     job.run(tmp_path / "2", "--stage 2 --backbone_path", tmp_path / "1/final")
     stock, one, two = (
         AutoModel.from_pretrained(f).state_dict() for f in (job.model, tmp_path / "1/final", tmp_path / "2/final")
@@ -179,6 +159,7 @@ def test_a_gpt2_trains_on_a_frozen_coders_latents_and_its_folder_is_all_that_wri
     assert metrics(tmp_path / "coder", "read_back")[-1]["read_back"] > 0.99
     job.run(tmp_path / "run", "--max_steps 60 --half_coder true --coder_path", tmp_path / "coder/final")
     scores = metrics(tmp_path / "run", "valid_loss")[-1]
+    assert checkpoint(tmp_path / "run")["fixed"]["head"] == "plain"
     assert scores["valid_loss"] < scores["mean_patch_loss"] < scores["blank_loss"]
     trained = checkpoint(tmp_path / "run")["model"]
     assert all(trained[f"coder.{name}"].equal(w) for name, w in checkpoint(tmp_path / "coder")["model"].items())
@@ -209,7 +190,8 @@ def test_the_mixture_head_writes_what_it_learned_with_its_own_glyphs(assets, tmp
 def test_without_validation_best_goes_by_the_mean_loss_between_looks(assets, tmp_path):
     Job("pixels", assets, valid=False).run(tmp_path, "--best_save_freq 2")
     means = np.reshape([row["loss"] for row in metrics(tmp_path)], (3, 2)).mean(axis=1)
-    assert checkpoint(tmp_path)["progress"]["best"] == means.min() and (tmp_path / "best/pixels.pt").exists()
+    assert [row["avg_train_loss"] for row in metrics(tmp_path, "avg_train_loss")] == list(means)
+    assert json.loads((tmp_path / "best/training.json").read_text())["score"] == means.min()
 
 
 def test_blanks_and_fragments_do_not_flatter_the_scores():

@@ -1,4 +1,4 @@
-"""The column head, and what came with it: a change of head, Muon, and the LAMBADA script."""
+"""The column head, the defaults that suit it, a change of head, Muon, and the LAMBADA script."""
 
 import json
 import math
@@ -8,6 +8,7 @@ import tiny
 import torch
 import transformers as hf
 from launcher import Ranks, checkpoint, gradient, metrics
+from pixel_helpers import renderer
 from tiny import Job
 
 import common
@@ -20,7 +21,7 @@ def column_model(height, patch_width):
     """With weights large enough that every input matters."""
     torch.manual_seed(0)
     backbone = hf.GPT2Model(hf.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=1, bos_token_id=0, eos_token_id=0))
-    model = pixels.ColumnGPT2(backbone, pixels.ColumnHead(16, height, patch_width))
+    model = pixels.LatentGPT2(backbone, pixels.ColumnHead(16, height, patch_width))
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.4)
     return model.double().eval().requires_grad_(False)
@@ -93,24 +94,59 @@ def test_the_state_of_the_gpt2_reaches_where_the_window_does_not():
 
 @pytest.fixture(scope="module")
 def trained(assets, tmp_path_factory):
-    """A run that has learned one sentence, in a proportional font, with columns of a byte and a half."""
+    """A run that has learned one sentence, with the default head, optimiser and learning rate.
+
+    Its font is proportional, and its columns are a byte and a half.
+    """
     folder = tmp_path_factory.mktemp("columns")
     (folder / "a.txt").write_text(TEXT * 60)
-    flags = "--head columns --optim muon --from_scratch --max_steps 150 --lr 2e-2 --new_patches 12 --dropout 0"
-    flags += " --config_overrides n_layer=1,n_embd=64 --global_batch_size 2 --max_valid_samples 5"
-    Job("pixels", assets).run(folder, flags, "--train_data", folder / "a.txt", "--valid_data", folder / "a.txt")
+    flags = "--from_scratch --config_overrides n_layer=1,n_embd=64 --max_steps 220 --batch_size 2 --precision fp32"
+    flags += " --max_seq_length 24 --pixels_per_patch 12 --dpi 90 --new_patches 12 --max_valid_samples 5"
+    paths = ["--train_data", folder / "a.txt", "--valid_data", folder / "a.txt", "--cache_dir", assets / "cache"]
+    Ranks(
+        "latent_gpt2.py", [*flags.split(), *paths, "--backbone_path", assets / "gpt2", "--output_dir", folder]
+    ).succeeds()
     return folder
 
 
-def test_it_writes_what_it_learned_in_a_proportional_font(trained, tmp_path):
-    first, last = metrics(trained, "legibility")
+def test_the_defaults_write_what_was_learned_and_score_it_on_the_way(trained, tmp_path):
+    first, on_the_way, last = metrics(trained, "legibility")
+    assert 0 < on_the_way["step"] < last["step"]
     assert first["legibility"] < 0.05 and last["legibility"] > 0.9 and last["real_words"] > 0.8
-    drawing = pixels.build_renderer(pixels.Config(pixels_per_patch=12, dpi=90), pixels.Saved())
+    drawing = renderer(pixels_per_patch=12, dpi=90)
     pixels_per_char = len(drawing.draw(TEXT)) / len(TEXT)
     assert last["bits_per_char"] == pytest.approx(last["valid_loss"] * pixels_per_char / math.log(2), rel=0.01)
     flags = ["--backbone_path", trained / "final", "--output_dir", tmp_path, "--temperature=0", "--prompt=the quick "]
     assert Ranks("latent_gpt2.py", flags).succeeds().out.startswith("the quick brown fox jumps the")
+    assert {path.name for path in tmp_path.iterdir()} == {"continuation.png", "parts.png"}  # it is no run
     Ranks("latent_gpt2.py", [*flags, "--head", "plain"]).refuses("--head", "saved model")
+
+
+@pytest.mark.parametrize(
+    ("flags", "width", "expected"),
+    [
+        ({}, 96, ("columns", "muon", 0.01)),
+        ({"head": "columns"}, 256, ("columns", "muon", 1 / 256)),
+        ({"stage": 1}, 768, ("columns", "muon", 1 / 256)),
+        ({}, 768, ("columns", "muon", 1 / 768)),
+        ({"optim": "AdamW", "lr": 1.5e-4}, 768, ("columns", "AdamW", 1.5e-4)),
+        ({"lr": 0.0}, 96, ("columns", "muon", 0)),
+        ({"head": "plain"}, 96, ("plain", "AdamW", 1.5e-4)),
+        ({"stage": 0}, 96, ("plain", "AdamW", 1.5e-4)),
+    ],
+)
+def test_the_optimiser_and_learning_rate_suit_the_head(flags, width, expected, assets):
+    cfg = pixels.Config(str(assets / "gpt2"), config_overrides=f"n_embd={width}", **flags)
+    pixels.adopt_saved_model(cfg)
+    pixels.settle_defaults(cfg, pixels.open_source(cfg) if cfg.stage else None, None)
+    assert (cfg.head, cfg.optim, cfg.lr) == expected
+
+
+def test_writing_is_scored_without_validation_data(trained, assets, tmp_path):
+    flags = ["--backbone_path", trained / "final", "--train_data", trained / "a.txt"]
+    out = Job("pixels", assets, valid=False).run(tmp_path, "--max_steps 1 --lr 0 --new_patches 12", *flags).out
+    (scores,) = metrics(tmp_path, "legibility")
+    assert scores["legibility"] > 0.9 and "valid_loss" not in scores and "legibility" in out.splitlines()[-1]
 
 
 def test_lambada_is_scored_by_writing_the_last_word(trained, tmp_path):
@@ -131,7 +167,7 @@ def test_lambada_is_scored_by_writing_the_last_word(trained, tmp_path):
 
 def test_the_layout_does_not_change_the_gradient(assets, tmp_path):
     for ranks, piece in ((1, 7), (2, 3)):
-        flags = f"--head columns --dropout 0 --max_steps 1 --max_grad_norm 0 --micro_batch_size {piece}"
+        flags = f"--optim adamw --dropout 0 --max_steps 1 --max_grad_norm 0 --micro_batch_size {piece}"
         Job("pixels", assets, valid=False).run(tmp_path / str(ranks), flags, ranks=ranks)
     whole = gradient(tmp_path / "1")
     assert (gradient(tmp_path / "2") - whole).norm() < 1e-5 * whole.norm()
@@ -139,13 +175,13 @@ def test_the_layout_does_not_change_the_gradient(assets, tmp_path):
 
 def test_a_saved_model_takes_another_head(assets, tmp_path):
     job = Job("pixels", assets, valid=False)
-    assert "--head columns" in job.run(tmp_path / "plain", "--max_steps 2").out
+    job.run(tmp_path / "plain", "--head plain --max_steps 2")
     source = ["--backbone_path", tmp_path / "plain/final"]
     out = job.run(tmp_path / "columns", "--head columns --optim muon --stage 1 --max_steps 1", *source).out
-    assert "keeps the backbone and has its own" in out and "--head columns" not in out
-    job.run(tmp_path / "columns", "--resume --max_steps 2", *source)  # the head and the optimiser are recalled
+    assert "keeps the backbone and has its own" in out
+    job.run(tmp_path / "columns", "--resume --max_steps 2", *source)  # the head and the optimiser are restored
     job.start(tmp_path / "columns", "--resume --optim adamw", *source).refuses("--optim")
-    job.run(tmp_path / "mixture", "--head mixture --binary --max_steps 0", *source)
+    job.run(tmp_path / "mixture", "--head mixture --max_steps 0", *source)
     old, columns = (checkpoint(tmp_path / name)["model"] for name in ("plain", "columns"))
     assert all(columns[name].equal(weight) for name, weight in old.items() if name.startswith("backbone."))
     saved = pixels.read_saved(str(tmp_path / "columns/final"))

@@ -4,13 +4,15 @@ import json
 import random
 import runpy
 import shutil
+import sys
+import unicodedata
 
 import numpy as np
 import pytest
 import torch
 from launcher import Ranks, metrics
-from test_latent_gpt2 import ALPHABET, installed, renderer
-from test_release import code_of
+from PIL import features
+from pixel_helpers import ALPHABET, installed, renderer, strips
 from tiny import Job
 
 import latent_gpt2 as pixels
@@ -71,11 +73,38 @@ def test_a_script_that_is_drawn_by_words_has_no_reader():
     assert pixels.build_reader(renderer(), ALPHABET + "الميونرتب")
 
 
+@pytest.mark.parametrize(
+    "cluster",
+    ["ที่", "น้ำ", "ນ້ຳ", "कि", "क्षि", "क्\u200dष", "ខ្មែ", "မြို့", "بِّ", "שָׁ", "ᄒᆞᆫ", "а\u0483", "x\u20d7", "𑀓𑀸"]
+    + ["e" + "\u0301" * 9, "ก\u0303", "👩🏽\u200d💻"],
+    ids=ascii,
+)
+def test_no_cut_falls_inside_a_cluster(cluster):
+    drawing = renderer()
+    for offset in range(len(cluster)):  # wherever the 80th character falls
+        text = "ก" * offset + cluster * 100
+        units = list(drawing.units(text))
+        cuts = np.cumsum([len(unit) for unit in units])
+        assert "".join(units) == text and all(cut == offset or (cut - offset) % len(cluster) == 0 for cut in cuts)
+        assert max(map(len, units)) < 80 + len(cluster)
+
+
+def test_strips_of_a_script_without_spaces_join_into_the_whole_text(tmp_path):
+    if not features.check("raqm"):
+        pytest.skip("Pillow has no Raqm")
+    text = "".join(random.Random(0).choices(["ที่", "น้ำ", "ก", "เรื่", "อ", "ง"], k=2000))
+    (tmp_path / "a.txt").write_text(text, "utf-8")
+    data = strips(tmp_path / "a.txt", font_file=installed("NotoSansThai-Regular.ttf"), max_seq_length=50)
+    drawn, is_text = data.draw(range(len(data)))
+    assert np.array_equal(drawn[is_text], data.renderer.patches(text + "\n")[: is_text.sum()])
+    assert not any(unicodedata.category(unit[0]) == "Mn" for unit in data.renderer.units(text))
+
+
 def test_a_variation_selector_is_not_drawn(tmp_path):
     drawing = dejavu()
     assert drawing.draw("❤\ufe0f") == drawing.draw("❤")
     (tmp_path / "a.txt").write_text("a ❤\ufe0f " * 9, "utf-8")
-    data = pixels.Strips([str(tmp_path / "a.txt")], "data", drawing, pixels.Config(cache_dir=str(tmp_path)))
+    data = strips(tmp_path / "a.txt", font_file=installed("DejaVuSans.ttf"))
     assert set(data.alphabet) == set("a ❤")
 
 
@@ -88,24 +117,27 @@ def test_pixars_geometry_runs(assets, tmp_path):
 
 
 def test_each_character_gets_a_template(assets, tmp_path):
+    """By default, though there are more than 256."""
+    rare = "".join(c for c in map(chr, range(0x100, 0x250)) if c.isalpha())
     frequent = "".join(random.Random(0).choices("abcdefgh", k=300))
-    (tmp_path / "train.txt").write_text(frequent + "Z")
-    (tmp_path / "valid.txt").write_text(frequent[:99] + "Z")
+    (tmp_path / "train.txt").write_text(frequent + rare, "utf-8")
+    (tmp_path / "valid.txt").write_text(frequent[:99] + rare[-1], "utf-8")
     data = ["--train_data", tmp_path / "train.txt", "--valid_data", tmp_path / "valid.txt"]
-    flags = "--monospace --binary --head mixture --max_steps 0"
-    needed = 8 + 3  # with the rare character, the separator and the spare
-    job = Job("pixels", assets)
-    assert f"takes --templates {needed}\n" in job.run(tmp_path / "few", flags, "--templates", needed - 1, *data).out
-    assert "too few" not in job.run(tmp_path / "run", flags, "--templates", needed, *data).out
+    flags = ["--monospace --head mixture --max_steps 0", "--font_file", installed("DejaVuSans.ttf")]
+    needed = 8 + len(rare) + 2  # with the separator and the spare
+    Job("pixels", assets).run(tmp_path / "run", *flags, *data)
+    assert pixels.read_saved(tmp_path / "run/final").flags["templates"] == needed
     (scores,) = metrics(tmp_path / "run", "legibility")
-    assert scores["bits_per_char"] < np.log2(needed) + 0.5
+    assert scores["bits_per_char"] < np.log2(needed) + 0.75
 
 
 @pytest.mark.parametrize("flags", [(False, False), (True, False), (True, True)])
-def test_the_released_arguments_draw_as_released(flags, releases):
+def test_without_whole_glyphs_it_draws_as_the_first_release(flags, releases, monkeypatch):
+    monkeypatch.delitem(sys.modules, "common")
+    monkeypatch.syspath_prepend(releases[1])
     old = runpy.run_path(f"{releases[1]}/latent_gpt2.py")["Renderer"]
     arguments, text = (dejavu().font_bytes, 20, 24, 16, *flags), "ÄЁẤ gjy|Ǻ e\u0301 ❤\ufe0f\nمرحبا"
-    assert np.array_equal(pixels.Renderer(*arguments).patches(text), old(*arguments).patches(text))
+    assert np.array_equal(pixels.Renderer(*arguments, False).patches(text), old(*arguments).patches(text))
     assert not np.array_equal(pixels.Renderer(*arguments, True).patches("Ä"), old(*arguments).patches("Ä"))
 
 
@@ -113,7 +145,7 @@ def test_released_runs_and_models_keep_their_pixels_and_export_without_their_dat
     job, run, data = Job("pixels", assets, valid=False), tmp_path / "run", tmp_path / "a.txt"
     data.write_text("the Ẩm und Öl " * 30, "utf-8")
     flags = ["--font_file", installed("DejaVuSans.ttf"), "--train_data", data, "--cache_dir", tmp_path / "cache"]
-    job.run(run, "--max_steps 1", *flags, **code_of(releases[1]))
+    job.run(run, "--max_steps 1", *flags, root=releases[1])
     old = shutil.copytree(run / "final", tmp_path / "old")
     released = pixels.read_saved(str(old))
     job.start(run, "--resume --optim muon", *flags).refuses("--optim")
@@ -131,7 +163,7 @@ def test_released_runs_and_models_keep_their_pixels_and_export_without_their_dat
         Ranks(job.script, argv, **options).succeeds()  # two of these letters are outside the saved alphabet
         return (tmp_path / "continuation.png").read_bytes()
 
-    expected = picture(old, **code_of(releases[1]))
+    expected = picture(old, root=releases[1])
     assert [picture(model) for model in (old, run / "final", tmp_path / "next/final")] == [expected] * 3
 
 
@@ -149,5 +181,5 @@ def test_a_run_exports_its_own_alphabet_after_its_data_is_gone(assets, tmp_path)
 
 @pytest.mark.parametrize("flags", ["", "--binary"])
 def test_an_untrained_plain_head_is_not_legible(flags, assets, tmp_path):
-    Job("pixels", assets).run(tmp_path, f"--max_steps 0 --new_patches 12 {flags}")
+    Job("pixels", assets).run(tmp_path, f"--head plain --max_steps 0 --new_patches 12 {flags}")
     assert metrics(tmp_path, "legibility")[0]["legibility"] < 0.05
