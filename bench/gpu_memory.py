@@ -4,36 +4,12 @@ python bench/gpu_memory.py --ranks 4 grad_cache.py --model_name_or_path bert-bas
 """
 
 import argparse
+import sys
 from collections import Counter
-from unittest.mock import patch
+from pathlib import Path
 
-import torch
-from ledger import Block, Ledger
-from meta_gpu import meta_gpu
-from two_steps import common, two_steps
-
-import gpt2_pretrain
-
-KINDS = ("weights", "gradients", "optimiser state", "activations")
-MB = 2**20
-
-
-def estimate(script: str, flags: list[str], ranks: int) -> Counter[Block]:
-    """The bytes of each storage that is alive on rank 0 at the peak."""
-    ledger = Ledger()
-    with (
-        meta_gpu(ranks) as device,
-        ledger.keeping(),
-        patch.object(common, "has_bf16", return_value=True),
-        patch.dict(common.LOGITS_AT_ONCE, meta=common.LOGITS_AT_ONCE["cuda"]),
-        patch.object(gpt2_pretrain, "_head_loss_suits", return_value=True),  # it would need real values
-    ):
-        two_steps(script, flags, common.World(0, ranks, device, torch.float32), ledger.watch)
-    return ledger.at_peak()
-
-
-def by_kind(blocks: Counter[Block]) -> list[int]:
-    return [sum(size for block, size in blocks.items() if block.kind == kind) for kind in KINDS]
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from bench.memory.estimate import KINDS, MB, by_kind, estimate
 
 
 def main() -> None:

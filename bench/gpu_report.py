@@ -21,10 +21,11 @@ ROOT = Path(__file__).resolve().parents[1]
 WORKERS = ["-n", "auto", "--maxprocesses", "8"] if importlib.util.find_spec("xdist") else []
 HAS_GPU = "import sys, common; common.require(common.pick_device().type == 'cuda', sys.argv[1])"
 NO_GPU = "torch sees no GPU; install a CUDA build of it (docs/scale.md), or rehearse on the CPU with --tiny"
-PYTEST = ["-m", "pytest", "tests/test_cuda.py", "-v", "--tb=short", "--no-header", "-p", "no:cacheprovider", *WORKERS]
-# name: (its share of the time, Python's arguments). What compiles comes last, since its time is the least certain.
+CUDA_TESTS = "tests/system/test_cuda.py"
+PYTEST = ["-m", "pytest", CUDA_TESTS, "-v", "--tb=short", "--no-header", "-p", "no:cacheprovider", *WORKERS]
+# name: (its part of the time, Python's arguments). What compiles comes last, since its time is the least certain.
 PARTS = {
-    "memory": (1.0, ["bench/one_gpu.py"]),
+    "memory": (1.0, ["bench/memory/one_gpu.py"]),
     "tests": (1.3, [*PYTEST, "-k", "not compile"]),
     "retrieval": (1.0, ["bench/compare.py", "retrieval", "--operations"]),
     "spans": (1.0, ["bench/compare.py", "spans", "--operations"]),
@@ -52,7 +53,7 @@ def machine() -> list[str]:
 
 def run(arguments: list[str], seconds: float, env: dict[str, str]) -> str:
     """Show a part's output as it comes, and return how it failed, if it did. None of it stays to hold the GPU."""
-    env = env | {"DEADLINE": str(time.time() + 0.8 * seconds)}  # so that a slow contender does not cost its table
+    env = env | {"DEADLINE": str(time.time() + 0.8 * seconds)}  # so that a slow variant does not cost its table
     process = subprocess.Popen(
         [sys.executable, "-u", *arguments], cwd=ROOT, env=env, stderr=subprocess.STDOUT, start_new_session=True
     )
@@ -78,11 +79,8 @@ def main() -> None:
     deadline = time.monotonic() + 60 * options.minutes
     env = os.environ | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "WANDB_DISABLED": "true"}
     env["TINY"] = "1" if options.tiny else ""
-    print(
-        "# GPU report" + (" (a rehearsal: models are tiny, and with no GPU its tests skip)" if options.tiny else ""),
-        "",
-        sep="\n",
-    )
+    note = " (a rehearsal: models are tiny, and with no GPU its tests skip)" if options.tiny else ""
+    print(f"# GPU report{note}\n")
     print(*(f"- {line}" for line in machine()), sep="\n", flush=True)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)  # as for Ctrl-C, so that `run` ends its part
@@ -90,9 +88,9 @@ def main() -> None:
         sys.exit(2)
 
     failed = []
-    for place, name in enumerate(options.parts):
+    for index, name in enumerate(options.parts):
         share, arguments = PARTS[name]
-        start, shares_left = time.monotonic(), sum(PARTS[later][0] for later in options.parts[place:])
+        start, shares_left = time.monotonic(), sum(PARTS[later][0] for later in options.parts[index:])
         print(f"\n## {name}\n\n````", flush=True)
         failure = run(arguments, (deadline - start) * min(1, 1.5 * share / shares_left), env)  # it may run half over
         print(f"\n````\n\n{name} {failure or 'ran'}, after {time.monotonic() - start:.0f} s", flush=True)

@@ -1,11 +1,13 @@
 """Three small experiments with gpt2_pretrain.py and t5_span.py, one run a core.
 
-    python bench/study.py muon books/ --output_dir out/muon    # GPT-2: each optimiser at several rates
-    python bench/study.py arms books/ --output_dir out/arms    # GPT-2: the kinds of dropout, three seeds each
-    python bench/study.py t5 books/ --output_dir out/t5        # T5 from scratch: each optimiser at several rates
+    python bench/experiments/study.py muon books/ --output_dir out/muon
 
-The first 5% of every book is held out. A byte-pair vocabulary of 1,024 is trained on the rest, since GPT-2's own
-would be nearly all of so small a model. Finished runs are not repeated.
+muon: GPT-2, with each optimiser at several learning rates.
+arms: GPT-2, with each kind of dropout and three seeds.
+t5: T5 from scratch, with each optimiser at several learning rates.
+
+The first 5% of every book is held out. A BPE vocabulary of 1,024 is trained on the rest, since GPT-2's own would be
+nearly all of so small a model. Finished runs are not repeated.
 """
 
 import argparse
@@ -20,10 +22,10 @@ from typing import Any
 import numpy as np
 from transformers import GPT2Config, GPT2Tokenizer, T5Config
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "run"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "run"))
 import vocabulary
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 Rows = list[dict[str, Any]]
 
 
@@ -44,7 +46,8 @@ def train_all(folder: Path, runs: dict[str, str], script: str = "gpt2_pretrain.p
     def train(name: str) -> Rows:
         paths = {"model_name_or_path": "model", "train_data": "train.jsonl", "valid_data": "valid.jsonl"}
         flags = [f"--{flag}={folder / path}" for flag, path in (paths | {"output_dir": name}).items()]
-        command = [sys.executable, str(ROOT / script), *flags, "--resume", "--micro_batch_size=16", *runs[name].split()]
+        flags += ["--from_scratch", "--resume", "--micro_batch_size=16", *runs[name].split()]
+        command = [sys.executable, str(ROOT / script), *flags]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"OMP_NUM_THREADS": "1"})
         return [json.loads(line) for line in (folder / name / "metrics.jsonl").read_text().splitlines()]
 
@@ -78,7 +81,7 @@ def t5(books: Path, folder: Path) -> None:
     shape = {"num_layers": 2, "d_model": 96, "d_kv": 24, "num_heads": 4, "d_ff": 256, "feed_forward_proj": "gated-gelu"}
     ids = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     T5Config(tie_word_embeddings=False, dropout_rate=0.0, **shape, **ids).save_pretrained(folder / "model")
-    shared = "--from_scratch --source_max_token_len 64 --global_batch_size 16 --max_steps 400 --min_lr 1e-5"
+    shared = "--source_max_token_len 64 --global_batch_size 16 --max_steps 400 --min_lr 1e-5"
     plans = {"adafactor": (1e-3, 3e-3, 1e-2, 3e-2), "adamw_rms": (2e-2, 5e-2, 1e-1)}
     runs = {f"{name}-{lr}": f"{shared} --optimizer {name} --lr {lr}" for name in plans for lr in plans[name]}
     print("| Optimiser and rate | Final `valid_loss` |\n|---|---:|")

@@ -15,11 +15,11 @@ from typing import Any
 from unittest.mock import Mock, patch
 
 import numpy as np
-import stand_ins
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
 import grad_cache
+from bench import stand_ins
+from trainer_io.models import Source
 
 # Flags for each trainer, which outvote the command's: they concern the launch, or files that need not be here.
 OVERRIDES = {
@@ -43,7 +43,9 @@ def full_batch(_: Any, step: int, cfg: Any) -> grad_cache.Batch:
     def texts(count: int, length: int) -> list[np.ndarray]:
         return [np.full(length - index % 2, 3) for index in range(count)]
 
-    return grad_cache.Batch(texts(queries, cfg.q_len), texts(passages, cfg.d_len), [[row] for row in range(queries)])
+    targets = list(range(queries))
+    positives = [{target} for target in targets]
+    return grad_cache.Batch(texts(queries, cfg.q_len), texts(passages, cfg.d_len), positives, targets)
 
 
 def write_data(trainer: str, cfg: Any, scratch: Path) -> Path:
@@ -62,7 +64,7 @@ def write_data(trainer: str, cfg: Any, scratch: Path) -> Path:
 def two_steps(script: str, flags: list[str], world: common.World, watch: Callable[[list[Any]], None]) -> None:
     """`watch` gets the optimisers before the first step, and after each."""
     trainer = importlib.import_module(Path(script).stem)
-    parse_flags, load_model, micro_batches = common.parse_flags, common.load_model, common.micro_batches
+    parse_flags, load_model, micro_batches = common.parse_flags, Source.load_model, common.micro_batches
     optimizers: list[Any] = []
 
     def parse(*arguments: Any, **options: Any) -> Any:
@@ -72,13 +74,13 @@ def two_steps(script: str, flags: list[str], world: common.World, watch: Callabl
         cfg.cache_dir = cfg.output_dir = str(scratch)
         return cfg
 
-    def load(cfg: Any, *arguments: Any, **options: Any) -> Any:
-        cfg.from_scratch = True
+    def load(source: Source, *arguments: Any, **options: Any) -> Any:
+        source.cfg.from_scratch = True
         with world.device:
-            return load_model(cfg, *arguments, **options)
+            return load_model(source, *arguments, **options)
 
-    def join(cfg: Any, *_: Any, **__: Any) -> common.World:
-        return world._replace(dtype=common.pick_dtype(cfg.precision, world.device))
+    def join(precision: str, *_: Any, **__: Any) -> common.World:
+        return world._replace(dtype=common.pick_dtype(precision, world.device))
 
     def attach(model: Any, theirs: list[Any], scaler: Any) -> None:
         optimizers.extend(theirs)
@@ -89,19 +91,23 @@ def two_steps(script: str, flags: list[str], world: common.World, watch: Callabl
         if step == 2:
             raise Done
 
-    stubs: dict[str, Any] = {
+    of_common: dict[str, Any] = {
         "parse_flags": parse,
-        "load_model": load,
         "join_ranks": join,
         "micro_batches": lambda *arguments: micro_batches(*arguments)[-2:],  # a third would repeat the second
-        "Checkpoints": lambda *_, **__: Mock(step=0, progress={}, attach=attach),
-        "Log": lambda *_, **__: Mock(train=after_step),
         "StopFlag": lambda: Mock(on_any_rank=lambda _: False),
+    }
+    of_trainer: dict[str, Any] = {
+        "Checkpoints": lambda *_, **__: Mock(step=0, progress={}, attach=attach),
+        "Exports": lambda *_: Mock(is_best=lambda _: False),
+        "Log": lambda *_: Mock(train=after_step),
     }
     overrides = f"{SHARED_OVERRIDES} {OVERRIDES[trainer.__name__]}".split()
     with (
         tempfile.TemporaryDirectory() as name,
-        patch.multiple(common, **stubs),
+        patch.multiple(common, **of_common),
+        patch.multiple(trainer, **of_trainer),
+        patch.object(Source, "load_model", load),
         patch.object(grad_cache, "training_batch", full_batch),
         patch.object(sys, "argv", [script, *flags, *overrides]),
         contextlib.redirect_stdout(io.StringIO()),

@@ -1,8 +1,8 @@
 """The recipe of run/quick_start.sh beside nanoGPT's, with a row for each change between them, and its profile.
 
-    python bench/quick_start.py tinyshakespeare.txt                  # about twenty minutes
-    python bench/quick_start.py book.txt --rows ends --seeds 1       # the baseline and the recipe alone
-    python bench/quick_start.py book.txt --rows rates --rates 2e-3 4e-3 8e-3 --seeds 1
+    python bench/experiments/quick_start.py tinyshakespeare.txt                  # about twenty minutes
+    python bench/experiments/quick_start.py book.txt --rows ends --seeds 1       # the baseline and the recipe alone
+    python bench/experiments/quick_start.py book.txt --rows rates --rates 2e-3 4e-3 8e-3 --seeds 1
 
 Time is the processor time of the training steps, on one thread, in fp32: start-up, evaluation and saving are left out.
 The baseline and the recipe take turns, since a shared machine's speed drifts.
@@ -24,17 +24,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-import nano_baseline
-import race
 import torch
 from transformers import AutoTokenizer
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT), str(ROOT / "run")]
 import vocabulary  # noqa: E402
 
 import common  # noqa: E402
 import gpt2_pretrain  # noqa: E402
+from bench.experiments import nano_baseline  # noqa: E402
+from bench.speed import timing  # noqa: E402
+from bench.tables import header, row  # noqa: E402
+from trainer_io.log import Log  # noqa: E402
 
 BASELINE_STEPS, BASELINE_RATE = 2000, 1e-3
 BEST_RATE, SHORT_RATE = 4e-3, 2e-3  # the best of those tried on tinyshakespeare, for all steps and for an eighth
@@ -54,12 +56,12 @@ CHANGES = {
     "Two layers of 64, with an MLP of 128": ("qwen3", f"{SMALL_BATCH} --max_steps 400"),
 }
 PARTS = {
-    "forward": (gpt2_pretrain.NextTokenLoss, "forward"),
+    "forward": (torch.nn.parallel.DistributedDataParallel, "forward"),
     "backward": (torch.Tensor, "backward"),
     "Muon": (torch.optim.Muon, "step"),
     "AdamW": (torch.optim.AdamW, "step"),
     "clipping": (torch.nn.utils, "clip_grad_norm_"),
-    "reading": (gpt2_pretrain, "training_batches"),
+    "reading": (gpt2_pretrain.Windows, "read"),
 }
 
 
@@ -76,7 +78,7 @@ class BaselineRun:
         ids = tokenizer.get_vocab()
         train, self.valid = (torch.tensor([ids[character] for character in text]) for text in texts)
         torch.manual_seed(seed)
-        self.model = nano_baseline.Baseline(len(set("".join(texts))))
+        self.model = nano_baseline.build_model(len(set("".join(texts))))
         self.training = nano_baseline.train(self.model, train, steps, rate, seed)
         self.steps, self.seconds = 0, 0.0
 
@@ -98,7 +100,7 @@ class Stopwatch:
         self.parts: dict[str, float] = defaultdict(float)
 
     def run(self, main: Callable[[], None], flags: list[str]) -> None:
-        train, evaluation = common.Log.train, common.Log.evaluation
+        train, evaluation = Log.train, Log.evaluation
 
         def after_evaluation(log: Any, *arguments: Any) -> None:
             evaluation(log, *arguments)
@@ -113,7 +115,7 @@ class Stopwatch:
             self.start, self.is_running = time.process_time(), step < log.steps
 
         with ExitStack() as stack:
-            stack.enter_context(patch.multiple(common.Log, train=after_step, evaluation=after_evaluation))
+            stack.enter_context(patch.multiple(Log, train=after_step, evaluation=after_evaluation))
             for name, (owner, attribute) in PARTS.items():
                 stack.enter_context(patch.object(owner, attribute, self.timed(name, getattr(owner, attribute))))
             call(main, flags)
@@ -152,7 +154,7 @@ def print_row(name: str, results: list[Result], baseline: list[Result]) -> None:
     seconds, whole = (statistics.mean(result.seconds for result in runs) for runs in (results, baseline))
     losses = [result.loss for result in results]
     loss = f"{statistics.mean(losses):.3f} ({min(losses):.3f} to {max(losses):.3f})"
-    print(f"| {name} | {results[0].steps:,} | {seconds:.1f} | {whole / seconds:.1f} | {loss} |", flush=True)
+    print(row(name, f"{results[0].steps:,}", f"{seconds:.1f}", f"{whole / seconds:.1f}", loss), flush=True)
 
 
 def compare(scratch: Path, options: argparse.Namespace) -> None:
@@ -162,7 +164,7 @@ def compare(scratch: Path, options: argparse.Namespace) -> None:
     ours = [run_trainer(folder, "", seed, watch) for seed, watch in zip(seeds, watches, strict=True)]
     baseline = [rival.finish() for rival in rivals]
 
-    print("| | Steps | Seconds | Times as fast | `valid_loss` (min to max) |\n|---|---:|---:|---:|---:|")
+    print(header("", "Steps", "Seconds", "Times as fast", "`valid_loss` (min to max)"))
     print_row("nanoGPT's settings", baseline, baseline)
     if options.rows in ("all", "rates"):
         for rate in options.rates:
@@ -179,9 +181,9 @@ def compare(scratch: Path, options: argparse.Namespace) -> None:
         print_row(f"Not taken: `{COOLDOWN}`", runs, baseline)
 
     total = sum(watch.seconds for watch in watches)
-    shares = {name: sum(watch.parts[name] for watch in watches) / total for name in PARTS}
-    shares["the rest"] = 1 - sum(shares.values())
-    print("\nThe recipe's step:", ", ".join(f"{name} {share:.0%}" for name, share in shares.items()))
+    fractions = {name: sum(watch.parts[name] for watch in watches) / total for name in PARTS}
+    fractions["the rest"] = 1 - sum(fractions.values())
+    print("\nThe recipe's step:", ", ".join(f"{name} {fraction:.0%}" for name, fraction in fractions.items()))
 
 
 def main() -> None:
@@ -193,12 +195,12 @@ def main() -> None:
     parser.add_argument("--rates", type=float, nargs="+", default=[BEST_RATE], help="further rates for the baseline")
     options = parser.parse_args()
     common.require(options.seeds > 0 and min(options.rates) > 0, "--seeds and --rates must be above 0")
-    common.require(not race.ON_GPU, "this times a processor; hide the GPU with CUDA_VISIBLE_DEVICES=")
+    common.require(not timing.ON_GPU, "this times a processor; hide the GPU with CUDA_VISIBLE_DEVICES=")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         for family in ("qwen3", "gpt2"):
             call(vocabulary.main, [options.book, "--output_dir", f"{scratch}/{family}", "--model_type", family])
-        print(f"{Path(options.book).name}, seeds 1 to {options.seeds}; {race.hardware()}, fp32\n", flush=True)
+        print(f"{Path(options.book).name}, seeds 1 to {options.seeds}; {timing.hardware()}, fp32\n", flush=True)
         compare(Path(scratch), options)
 
 

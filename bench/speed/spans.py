@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import stand_ins
 import torch
-from race import DEVICE, ON_GPU, TINY, Contender, Race, Tick, autocast, ours
-from stand_ins import sized
 from transformers import Adafactor, AutoModelForSeq2SeqLM, MT5Config, T5Config
+
+from bench import stand_ins
+from bench.speed.timing import DEVICE, ON_GPU, Job, Tick, Variant, autocast, ours
+from bench.stand_ins import TINY, sized
 
 WINDOW, SOURCE, TARGET = 568, 512, 114
 MICRO_BATCH, BATCH = (16, 64) if ON_GPU else (2, 2) if TINY else (4, 8)
@@ -43,7 +44,7 @@ def stock(tick: Tick, config: Any, target_length: int, compiled: bool) -> None:
         tick()
 
 
-def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
+def jobs(options: argparse.Namespace, scratch: Path) -> Iterator[Job]:
     (scratch / "corpus.txt").write_text("\n".join(stand_ins.texts(1000, 150, 0)))
     for name, config in SHAPES.items():
         flags = {
@@ -52,7 +53,6 @@ def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
             "train_data": scratch / "corpus.txt",
             "cache_dir": scratch / "cache",
             "output_dir": scratch / f"{name}-run",
-            "max_steps": 10_000,
             "global_batch_size": BATCH,
             "micro_batch_size": MICRO_BATCH,
             "compile": options.compile,
@@ -62,10 +62,10 @@ def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
         layer = SOURCE * (6 * width * inner + mlp) + TARGET * (6 * width * inner + mlp)
         attention = 2 * inner * (SOURCE**2 + SOURCE * TARGET + TARGET**2 / 2)
         flops = 6 * BATCH * (config.num_layers * (layer + attention) + TARGET * width * config.vocab_size)
-        contenders = [
-            Contender("t5_span.py", ours, ("t5_span", flags), options.compile),
-            Contender("stock, unpadded", stock, (config, TARGET, options.compile), options.compile),
+        variants = [
+            Variant("t5_span.py", ours, ("t5_span", flags), options.compile),
+            Variant("stock, unpadded", stock, (config, TARGET, options.compile), options.compile),
         ]
-        if name == "t5-small":  # mT5's contenders take over 5 GB each
-            contenders.append(Contender("stock, padded to 512", stock, (config, 512, options.compile), options.compile))
-        yield Race(f"{name}, no dropout", "corpus tokens", BATCH * WINDOW, flops, contenders)
+        if name == "t5-small":  # mT5's variants take over 5 GB each
+            variants.append(Variant("stock, padded to 512", stock, (config, 512, options.compile), options.compile))
+        yield Job(f"{name}, no dropout", "corpus tokens", BATCH * WINDOW, flops, variants)

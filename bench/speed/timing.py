@@ -1,4 +1,4 @@
-"""Time contenders side by side. Each has a process of its own, for its memory, and they take turns step by step."""
+"""Time the variants of a job. Each has a process of its own, for its memory, and they take turns step by step."""
 
 import contextlib
 import gc
@@ -6,9 +6,7 @@ import importlib
 import io
 import multiprocessing
 import os
-import platform
 import re
-import statistics
 import sys
 import threading
 import time
@@ -20,25 +18,25 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from stand_ins import TINY
 from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
+from bench.stand_ins import TINY
+from trainer_io.log import Log
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"
-# These are in the environment, since every contender has a process of its own.
+# These are in the environment, since every variant has a process of its own.
 PRECISION = os.environ.get("PRECISION", "auto")
 DEADLINE = float(os.environ.get("DEADLINE", 0))  # in seconds since the epoch; gpu_report.py sets it
 DTYPE = common.pick_dtype(PRECISION, DEVICE)
-common.require(DTYPE != torch.float16, "PRECISION is auto, bf16 or fp32: the peers have no loss scaling")
+common.require(DTYPE != torch.float16, "PRECISION is auto, bf16 or fp32: the baselines have no loss scaling")
 
 Tick = Callable[[], None]
 
 
-class Contender(NamedTuple):
+class Variant(NamedTuple):
     name: str
     train: Callable[..., None]  # takes a Tick, to be called after every step, and then `arguments`
     arguments: tuple[Any, ...]
@@ -49,12 +47,12 @@ class Contender(NamedTuple):
         return f"{self.name}, compiled" if self.compiled else self.name
 
 
-class Race(NamedTuple):
+class Job(NamedTuple):
     title: str
     unit: str
     units: float  # in a step
     flops: float  # that a step needs: none for padding or recomputation
-    contenders: list[Contender]  # the first is the one that the others are compared with
+    variants: list[Variant]  # the first is the one that the others are compared with
 
 
 @dataclass
@@ -97,18 +95,18 @@ def command_line(flags: dict[str, Any]) -> list[str]:
 
 
 def ours(tick: Tick, script: str, flags: dict[str, Any]) -> None:
-    """The real script, held up after each step."""
-    common.Log.train = lambda *_, **__: tick()  # type: ignore[method-assign]
-    sys.argv = [script, *command_line(flags)]
+    """The real script, held up after each step. It runs until its process is ended."""
+    Log.train = lambda *_, **__: tick()  # type: ignore[method-assign]
+    sys.argv = [script, *command_line(flags | {"max_steps": 10_000, "eval_steps": 0, "save_steps": 0})]
     importlib.import_module(script).main()
 
 
-def work(pipe: Any, contender: Contender, warm_up: int, steps: int) -> None:
+def work(pipe: Any, variant: Variant, warm_up: int, steps: int) -> None:
     """Send the result so far after each turn, and be told whether the next is to be timed or counted."""
     transformers.logging.disable_progress_bar()
     tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a killed process would leak
     if not ON_GPU:
-        common.keep_freed_memory()  # peers get the settings that the trainers make for themselves
+        common.keep_freed_memory()  # baselines get the settings that the trainers make for themselves
     torch.set_float32_matmul_precision("high" if ON_GPU else "highest")
 
     def turns() -> Iterator[None]:
@@ -135,14 +133,14 @@ def work(pipe: Any, contender: Contender, warm_up: int, steps: int) -> None:
 
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            contender.train(turns().__next__, *contender.arguments)
+            variant.train(turns().__next__, *variant.arguments)
     except Exception as error:
         traceback.print_exc(limit=-3)
         pipe.send(Result(error=f"{type(error).__name__}: {error}".splitlines()[0][:200]))
 
 
-def measure(contenders: list[Contender], rounds: int, steps: int, count: bool = False) -> list[Result]:
-    """A contender that fails drops out, and the others go on. So does one that is still warming up at DEADLINE."""
+def measure(variants: list[Variant], rounds: int, steps: int, count: bool = False) -> list[Result]:
+    """A variant that fails drops out, and the others go on. So does one that is still warming up at DEADLINE."""
     context, processes, pipes = multiprocessing.get_context("forkserver"), [], []
     context.set_forkserver_preload(["torch", "transformers.modeling_utils"])
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # else an import that looks for a GPU would bar forks from it
@@ -155,9 +153,9 @@ def measure(contenders: list[Contender], rounds: int, steps: int, count: bool = 
             return Result(error="its process ended")
 
     try:
-        for contender in contenders:
+        for variant in variants:
             mine, theirs = context.Pipe()
-            processes.append(context.Process(target=work, args=(theirs, contender, warm_up, steps)))
+            processes.append(context.Process(target=work, args=(theirs, variant, warm_up, steps)))
             processes[-1].start()
             theirs.close()
             pipes.append(mine)
@@ -167,12 +165,12 @@ def measure(contenders: list[Contender], rounds: int, steps: int, count: bool = 
         for process in (process for process, result in zip(processes, results, strict=True) if result.error):
             process.kill()  # or it would slow the others
         for order in ["time"] * rounds + ["count"] * count:
-            for place, (contender, pipe) in enumerate(zip(contenders, pipes, strict=True)):
-                if not results[place].error and not (order == "count" and contender.compiled):
+            for index, (variant, pipe) in enumerate(zip(variants, pipes, strict=True)):
+                if not results[index].error and not (order == "count" and variant.compiled):
                     pipe.send(order)
                     result = answer(pipe)
                     if order == "time" or not result.error:  # a failure to count does not cost the times
-                        results[place] = result
+                        results[index] = result
     finally:
         for process in processes:
             process.kill()
@@ -180,7 +178,7 @@ def measure(contenders: list[Contender], rounds: int, steps: int, count: bool = 
     return results
 
 
-def ceiling() -> float:
+def peak_flops() -> float:
     """The best FLOP/s of a large matrix product."""
     torch.set_float32_matmul_precision("high" if ON_GPU else "highest")
     size = 8192 if ON_GPU else 256 if TINY else 2048
@@ -195,76 +193,9 @@ def ceiling() -> float:
 def hardware() -> str:
     if ON_GPU:
         return torch.cuda.get_device_name()
-    name = torch.cpu.get_capabilities()["cpu_name"] if hasattr(torch.cpu, "get_capabilities") else platform.machine()
-    return f"{name}, threads: {torch.get_num_threads()}"
+    return f"{torch.cpu.get_capabilities()['cpu_name']}, threads: {torch.get_num_threads()}"
 
 
 def setting() -> str:
-    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    return f"{hardware()}, {DTYPE}, {versions}" + (
-        ". A REHEARSAL on tiny models: the figures mean nothing" if TINY else ""
-    )
-
-
-def speed(race: Race, result: Result) -> str:
-    return spread([race.units / seconds for seconds in result.seconds])
-
-
-def ratios(result: Result, first: Result) -> list[float]:
-    """Of the times, round by round, since the machine drifts."""
-    return [mine / theirs for mine, theirs in zip(result.seconds, first.seconds, strict=False)]
-
-
-def share(race: Race, result: Result, peak_flops: float) -> str:
-    return f"{race.flops / statistics.median(result.seconds) / peak_flops:.0%}"
-
-
-def table(race: Race, results: list[Result], peak_flops: float) -> str:
-    """Every contender."""
-    columns = ["Time, against the first", "Peak MB", "Of the ceiling"]
-    if any(result.operations for result in results):
-        columns += ["Operations a step", "MFLOP an operation"]
-    lines = [row(race.title, f"{race.unit}/s (min to max)", *columns), "|---|" + "---:|" * (1 + len(columns))]
-    for contender, result in zip(race.contenders, results, strict=True):
-        if result.error:
-            lines.append(row(contender.label, f"FAILED: {result.error}"))
-            continue
-        cells = [speed(race, result), spread(ratios(result, results[0])), f"{result.peak_mb:,.0f}"]
-        cells.append(share(race, result, peak_flops))
-        if result.operations:
-            cells += [f"{result.operations:,}", figure(race.flops / result.operations / 1e6)]
-        lines.append(row(contender.label, *cells))
-    return "\n".join(lines)
-
-
-SUMMARY = """| Job | Ours, a second | Of the ceiling | Fastest other | Its time, against ours | Our MB | Its MB |
-|---|---:|---:|---|---:|---:|---:|"""
-
-
-def summary_row(race: Race, results: list[Result], peak_flops: float) -> str:
-    """The first contender beside the fastest of the others."""
-    if any(result.error for result in results):
-        return row(race.title, "FAILED")
-    first = results[0]
-    best = min(range(1, len(results)), key=lambda place: statistics.median(ratios(results[place], first)))
-    return row(
-        race.title,
-        f"{figure(race.units / statistics.median(first.seconds))} {race.unit}",
-        share(race, first, peak_flops),
-        race.contenders[best].label,
-        spread(ratios(results[best], first)),
-        f"{first.peak_mb:,.0f}",
-        f"{results[best].peak_mb:,.0f}",
-    )
-
-
-def row(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
-def spread(values: list[float]) -> str:
-    return f"{figure(statistics.median(values))} ({figure(min(values))} to {figure(max(values))})" if values else ""
-
-
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+    line = f"{hardware()}, {DTYPE}, torch {torch.__version__}, transformers {transformers.__version__}"
+    return f"{line}. A REHEARSAL on tiny models: the figures mean nothing" if TINY else line

@@ -1,18 +1,22 @@
 """The table of docs/memory.md: one GPU's estimated peak for each recipe in run/, with the flags that bear on memory.
 
-python bench/memory_table.py
-python bench/memory_table.py --gradient_checkpointing    # any flags are added to each command
+python bench/memory/recipes.py
+python bench/memory/recipes.py --gradient_checkpointing    # any flags are added to each command
 """
 
 import sys
+from pathlib import Path
 
-from gpu_memory import KINDS, MB, by_kind, estimate
-from race import row
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+from bench.memory.estimate import KINDS, MB, by_kind, estimate
+from bench.tables import header, row
 
 RETRIEVER = "grad_cache.py --model_name_or_path bert-base-uncased --q_len 128 --d_len 256"
 T5 = "t5_span.py --model_name google/mt5-large --global_batch_size 128 --micro_batch_size 2 --precision bf16"
-PIXELS = "latent_gpt2.py --backbone_path gpt2 --batch_size 192 --sub_size 6 --pixels_per_patch 24 --mix_precision fp16"
-STUDY = "gpt2_pretrain.py --model_name_or_path gpt2-medium --global_batch_size 480 --micro_batch_size 12"
+PIXELS = (
+    "latent_gpt2.py --backbone_path gpt2 --head plain --optim AdamW --batch_size 192 --sub_size 6 --mix_precision fp16"
+)
+STUDY = "gpt2_pretrain.py --model_name_or_path gpt2-medium --from_scratch --global_batch_size 480 --micro_batch_size 12"
 # The command, the flags that tell its lines apart, the GPUs, and the MB that users saw with another trainer.
 LINES = (
     (RETRIEVER, "--batch_size 4096 --chunk_sizes 256", 4, 29_922),
@@ -31,8 +35,7 @@ LINES = (
 
 
 def main() -> None:
-    print(row("Estimated MB on one GPU", "GPUs", *map(str.capitalize, KINDS), "Peak", "Of what users saw"))
-    print("|---|" + "---:|" * 7)
+    print(header("Estimated MB on one GPU", "GPUs", *map(str.capitalize, KINDS), "Peak", "Of what users saw"))
     for command, variant, ranks, seen in LINES:
         script, *flags = f"{command} {variant}".split()
         blocks = estimate(script, flags + sys.argv[1:], ranks)

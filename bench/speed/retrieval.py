@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import stand_ins
 import torch
 import torch.nn.functional as F
-from race import DEVICE, DTYPE, ON_GPU, TINY, Contender, Race, Tick, autocast, common, ours
-from stand_ins import sized
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, AutoTokenizer, BertConfig
+
+import common
+from bench import stand_ins
+from bench.speed.timing import DEVICE, DTYPE, ON_GPU, Job, Tick, Variant, autocast, ours
+from bench.stand_ins import TINY, sized
+from trainer_io import kernels
 
 BATCH, CHUNK = (2048, 256) if ON_GPU else (16 if TINY else 64, 8)
 LENGTH, SEED = 256, 42
@@ -23,7 +26,7 @@ MINILM = sized(BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_he
 Pairs = list[dict[str, str]]
 
 
-def rates(dropout: float) -> dict[str, float]:
+def dropout_rates(dropout: float) -> dict[str, float]:
     return {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
 
 
@@ -47,11 +50,11 @@ def sentence_transformers(tick: Tick, name: str, pairs: Pairs, dropout: float, a
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 
-    settings = {"config_kwargs": rates(dropout), "model_kwargs": {"attn_implementation": attention}}
+    settings = {"config_kwargs": dropout_rates(dropout), "model_kwargs": {"attn_implementation": attention}}
     model = SentenceTransformer(name, device=str(DEVICE), **settings).train()
     model.max_seq_length = LENGTH
     if compiled:
-        common.compile_blocks(model, dynamic=True)
+        kernels.compile_blocks(model, dynamic=True)
     model.forward = autocast()(model.forward)  # as its Trainer does
     # It drops the padding that a whole chunk shares, so on a CPU, where padding costs most, small chunks suit it best.
     loss = CachedMultipleNegativesRankingLoss(model, mini_batch_num_tokens=CHUNK * LENGTH // (1 if ON_GPU else 2))
@@ -60,10 +63,10 @@ def sentence_transformers(tick: Tick, name: str, pairs: Pairs, dropout: float, a
 
 def fixed_chunks(tick: Tick, name: str, pairs: Pairs, dropout: float, attention: str, compiled: bool) -> None:
     """The loop of Gao et al.'s paper: each side is padded to its longest text, and cut into chunks of one size."""
-    model = AutoModel.from_pretrained(name, attn_implementation=attention, **rates(dropout)).to(DEVICE).train()
+    model = AutoModel.from_pretrained(name, attn_implementation=attention, **dropout_rates(dropout)).to(DEVICE).train()
     tokenizer = AutoTokenizer.from_pretrained(name)
     if compiled:
-        common.compile_blocks(model, dynamic=True)
+        kernels.compile_blocks(model, dynamic=True)
 
     def embed(seed: int, ids: Tensor, mask: Tensor) -> Tensor:
         torch.manual_seed(seed)
@@ -95,7 +98,7 @@ def prepare(options: argparse.Namespace, scratch: Path) -> tuple[dict[str, Any],
         name = stand_ins.model_folder(scratch / "minilm", MINILM)
         AutoModel.from_config(MINILM).save_pretrained(name)
     if options.pairs:
-        rows = (row for _, row in common.read_rows(Path(options.pairs), "utf-8"))
+        rows = map(json.loads, Path(options.pairs).read_bytes().splitlines())
         pairs = list({row["positive"]: row for row in rows}.values())
     else:
         texts = zip(stand_ins.texts(8 * BATCH, 14, 0), stand_ins.texts(8 * BATCH, 150, 1), strict=True)
@@ -105,7 +108,7 @@ def prepare(options: argparse.Namespace, scratch: Path) -> tuple[dict[str, Any],
     return flags | {"batch_size": BATCH, "chunk_sizes": max(32, CHUNK), "d_len": LENGTH, "seed": SEED}, pairs
 
 
-def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
+def jobs(options: argparse.Namespace, scratch: Path) -> Iterator[Job]:
     flags, pairs = prepare(options, scratch)
     name = flags["model_name_or_path"]
     config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
@@ -122,12 +125,10 @@ def races(options: argparse.Namespace, scratch: Path) -> Iterator[Race]:
         settings = name, pairs, dropout, attention
         # On a CPU, compiling gains it a tenth without dropout, and nothing with it.
         compiled = options.compile or not (dropout or ON_GPU or TINY)
-        contenders = [
-            Contender("grad_cache.py", ours, ("grad_cache", run), options.compile),
-            Contender("sentence-transformers", sentence_transformers, (*settings, compiled), compiled),
+        variants = [
+            Variant("grad_cache.py", ours, ("grad_cache", run), options.compile),
+            Variant("sentence-transformers", sentence_transformers, (*settings, compiled), compiled),
         ]
         if not dropout:
-            contenders.append(
-                Contender("GradCache's loop", fixed_chunks, (*settings, options.compile), options.compile)
-            )
-        yield Race(f"Retrieval, dropout {dropout}", "pairs", BATCH, flops, contenders)
+            variants.append(Variant("GradCache's loop", fixed_chunks, (*settings, options.compile), options.compile))
+        yield Job(f"Retrieval, dropout {dropout}", "pairs", BATCH, flops, variants)

@@ -1,18 +1,14 @@
 """The estimate of a GPU's memory, against arithmetic and against what a CPU really allocates."""
 
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers import GPT2Config, GPT2LMHeadModel
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "bench"))
-import memory_check
-from gpu_memory import by_kind, estimate
-from ledger import Ledger
-from meta_gpu import meta_gpu
+from bench.memory import check
+from bench.memory.estimate import by_kind, estimate
+from bench.memory.ledger import Ledger
+from bench.memory.meta_gpu import meta_gpu
 
 GPT2 = "--config_overrides n_embd=32,n_head=2,n_layer=1,vocab_size=256"
 T5 = (
@@ -70,7 +66,7 @@ def test_autocast_copies_a_weight_once_and_normalises_in_fp32():
 @pytest.mark.parametrize("script", TINY)
 def test_the_estimate_is_within_a_tenth_of_what_a_cpu_allocates(script):
     flags = TINY[script].split()
-    assert memory_check.estimated(script, flags) == pytest.approx(memory_check.allocated(script, flags), rel=0.1)
+    assert check.estimated(script, flags) == pytest.approx(check.allocated(script, flags), rel=0.1)
 
 
 def test_each_kind_of_state_has_the_size_that_the_parameters_give_it():

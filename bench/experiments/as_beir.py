@@ -1,6 +1,6 @@
 """Put two files of query and positive pairs into BEIR's layout, with all their passages as one corpus.
 
-python bench/as_beir.py train.jsonl eval.jsonl out/beir
+python bench/experiments/as_beir.py train.jsonl eval.jsonl out/beir
 """
 
 import argparse

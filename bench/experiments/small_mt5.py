@@ -1,6 +1,6 @@
 """Make a small mT5 whose tokenizer can spell CMRC 2018's text, and a split that shares no passage.
 
-python bench/small_mt5.py cmrc2018_dev.txt out/cmrc
+python bench/experiments/small_mt5.py cmrc2018_dev.txt out/cmrc
 """
 
 import argparse

@@ -11,9 +11,10 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import launcher
-import tiny
+ROOT = Path(__file__).resolve().parents[2]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests/support")]
+import launcher  # noqa: E402
+import tiny  # noqa: E402
 
 KILLS, STEPS = 25, 150
 

@@ -1,6 +1,7 @@
 """Fine-tune with sentence-transformers' own trainer and loss, at grad_cache.py's settings, to compare the models.
 
-python bench/peer_retriever.py MODEL pairs.jsonl out/peer --length 128 --batch_size 32 --max_steps 40 --lr 5e-5
+python bench/experiments/peer_retriever.py MODEL pairs.jsonl out/peer \\
+    --length 128 --batch_size 32 --max_steps 40 --lr 5e-5
 """
 
 import argparse
@@ -21,7 +22,7 @@ def main() -> None:
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     model = st.SentenceTransformer(options.model, config_kwargs=no_dropout)
     model.max_seq_length = options.length
-    rows = datasets.Dataset.from_json(options.pairs)  # as run/search.py --mine writes them; the negatives stay out
+    rows = datasets.Dataset.from_json(options.pairs)  # as run/mine.py writes them; the negatives stay out
     pairs = datasets.Dataset.from_dict({"query": rows["query"], "positive": [texts[0] for texts in rows["positive"]]})
     arguments = st.SentenceTransformerTrainingArguments(
         options.output_dir,

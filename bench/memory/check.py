@@ -2,16 +2,21 @@
 
 import itertools
 import sys
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import meta_gpu
 import torch
 import torch.distributed as dist
-from gpu_memory import MB, estimate
-from race import row
 from torch import Tensor
-from two_steps import common, two_steps
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+import common
+from bench.memory import meta_gpu
+from bench.memory.estimate import MB, estimate
+from bench.memory.two_steps import two_steps
+from bench.tables import header, row
+from trainer_io import kernels
 
 TOLERANCE = 0.1
 # Narrow models, with their vocabularies shrunk to match. A CPU caps the retriever's chunks at 2,048 tokens.
@@ -39,7 +44,8 @@ def estimated(script: str, flags: list[str]) -> int:
     """With only those kernels fused that a CPU fuses, and its size for a tile of logits."""
     with (
         patch.dict(meta_gpu.FUSED, scaled_dot_product_attention=cpu_attention, clear=True),
-        patch.dict(common.LOGITS_AT_ONCE, cuda=common.LOGITS_AT_ONCE["cpu"]),
+        patch.dict(common.TILE_LOGITS, cuda=common.TILE_LOGITS["cpu"]),
+        patch.dict(common.SLICE_LOGITS, cuda=common.SLICE_LOGITS["cpu"]),
     ):
         return estimate(script, flags, ranks=1).total()
 
@@ -51,12 +57,12 @@ def note_the_time(_: Any) -> None:
 
 def allocated(script: str, flags: list[str]) -> int:
     """The peak of the same two steps on real tensors. Start-up does not count: it also draws and loads on the host."""
-    world, pick = common.World(0, 1, torch.device("cpu"), torch.float32), common.pick_attention
+    world, pick = common.World(0, 1, torch.device("cpu"), torch.float32), kernels.pick_attention
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with (
             # In bf16 a CPU would otherwise be given eager attention, which no GPU runs.
-            patch.object(common, "pick_attention", lambda cfg, config, _, length: pick(cfg, config, world, length)),
+            patch.object(kernels, "pick_attention", lambda config, _, *others: pick(config, world, *others)),
             torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile,
         ):
             two_steps(script, flags, world, note_the_time)
@@ -70,7 +76,7 @@ def allocated(script: str, flags: list[str]) -> int:
 
 
 def main() -> None:
-    print(row("Trainer", "Precision", "Estimated MB", "Allocated MB", "Error"), "|---|---|---:|---:|---:|", sep="\n")
+    print(header("Trainer", "Precision", "Estimated MB", "Allocated MB", "Error"))
     errors = []
     for command, precision in itertools.product(COMMANDS, ("fp32", "bf16")):
         script, *flags = f"{command} --precision {precision}".split()

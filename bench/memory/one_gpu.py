@@ -5,19 +5,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-import race
-import stand_ins
-from gpu_memory import MB, estimate
 from transformers import BertConfig
 
-BATCH = 8 if race.TINY else 256
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+from bench import stand_ins
+from bench.memory.estimate import MB, estimate
+from bench.speed import timing
+from bench.tables import header, row
+
+BATCH = 8 if stand_ins.TINY else 256
 TO_BEAT = {64: "about 9,000", 128: "about 18,000", -1: "38,012"}  # by --chunk_sizes
 
 
 def main() -> None:
-    print(f"grad_cache.py on bert-base's shape, {BATCH} pairs of 128 and 256 tokens. {race.setting()}\n")
+    print(f"grad_cache.py on bert-base's shape, {BATCH} pairs of 128 and 256 tokens. {timing.setting()}\n")
     columns = ("Peak MB", "Estimated MB of tensors", "Seconds a step", "MB that users saw with another trainer")
-    print(race.row("--chunk_sizes", *columns), "|" + "---:|" * 5, sep="\n")
+    print(header("--chunk_sizes", *columns))
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         pairs = zip(stand_ins.texts(BATCH, 600, 0), stand_ins.texts(BATCH, 1200, 1), strict=True)
@@ -34,11 +37,12 @@ def main() -> None:
         all_ran = True
         for chunk, to_beat in TO_BEAT.items():
             flags = shared | {"chunk_sizes": chunk, "output_dir": scratch / f"run{chunk}"}
-            (result,) = race.measure([race.Contender("", race.ours, ("grad_cache", flags))], rounds=1, steps=2)
-            guess = estimate("grad_cache.py", race.command_line(flags), ranks=1).total() / MB
+            variant = timing.Variant("grad_cache.py", timing.ours, ("grad_cache", flags))
+            (result,) = timing.measure([variant], rounds=1, steps=2)
+            guess = estimate("grad_cache.py", timing.command_line(flags), ranks=1).total() / MB
             peak = f"FAILED: {result.error}" if result.error else f"{result.peak_mb:,.0f}"
             seconds = "" if result.error else f"{result.seconds[0]:.3f}"
-            print(race.row(str(chunk), peak, f"{guess:,.0f}", seconds, to_beat), flush=True)
+            print(row(str(chunk), peak, f"{guess:,.0f}", seconds, to_beat), flush=True)
             all_ran &= not result.error
     sys.exit(0 if all_ran else 1)
 

@@ -1,0 +1,1 @@
+"""The scripts behind the results in the manual."""

@@ -1,0 +1,1 @@
+"""The jobs that compare.py times, and how it times them."""
