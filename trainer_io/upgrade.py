@@ -31,6 +31,8 @@ def flags(run: Json, of_checkpoint: Json) -> Json:
     for telltale, defaults in _OLD_DEFAULTS.items():
         merged |= defaults if telltale in of_run or telltale in of_checkpoint else {}
     merged |= disk.with_absolute_paths({name: of_run[name] for name in given}) | ({"given": given} if given else {})
+    if "head" in of_run:  # a saved model may have brought it
+        merged["head"] = of_run["head"]
     merged |= of_checkpoint
     if merged.get("max_epochs") is not None and "max_steps" not in merged.get("given", ()):
         merged["max_steps"] = None
