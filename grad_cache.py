@@ -38,12 +38,12 @@ from torch import Tensor, nn
 
 import common
 from common import Amount, Count, Json, Size, World, flag, require, say, to_device
-from trainer_io import cache, disk, kernels, models, sample, stored_flags
+from trainer_io import cache, disk, fields, kernels, models, sample, stored_flags
 from trainer_io.checkpoints import Checkpoints
 from trainer_io.exports import Exports, Metric
 from trainer_io.fields import Columns
 from trainer_io.folders import data_files
-from trainer_io.log import Log
+from trainer_io.log import Log, describe
 
 
 @dataclass
@@ -335,11 +335,6 @@ class Row:
         text = self.array[self.array[2 + number] : self.array[3 + number]]
         return text[:2].tobytes(), text[2:]
 
-    @staticmethod
-    def pack(positives: int, texts: list[np.ndarray]) -> np.ndarray:
-        bounds = np.cumsum([3 + len(texts), *map(len, texts)])
-        return np.concatenate([[positives, len(texts)], bounds, *texts])
-
 
 def collate(rows: list[Row], drawn: list[list[int]]) -> Batch:
     """The rows' queries, and the distinct passages among the texts that were `drawn` from each, its target first."""
@@ -389,13 +384,12 @@ def make_chunks(batch: Batch, cfg: Config, world: World, config: Any) -> list[Ch
             count = max(1, budget // width)
             groups.append((mine[:count], width))
             del mine[:count]
-    chunks = []
+    chunks, send = [], partial(to_device, device=world.device)
     for group, width in groups or [([N], cfg.q_len)]:
         lengths = np.array([len(texts[index]) for index in group])
         ids = np.full((len(group), width), config.pad_token_id or 0)
         ids[np.arange(width) < lengths[:, None]] = np.concatenate([texts[index] for index in group])
-        tensors = (to_device(array, world.device) for array in (group, ids, lengths))
-        chunks.append(Chunk(*tensors, bool(lengths.min() < width)))  # type: ignore[call-arg]
+        chunks.append(Chunk(send(group), send(ids), send(lengths), padded=bool(lengths.min() < width)))
     return chunks
 
 
@@ -425,42 +419,42 @@ def pair_files(paths: list[str], flag_name: str, valid_paths: Sequence[str] = ()
     return data_files(paths, flag_name, (), valid_paths)
 
 
-def refuse_false_positives(path: Path, columns: Columns) -> None:
+def refuse_false_positives(rows: Iterable[fields.Row], path: Path, is_named: bool) -> None:
     """Pairs that are marked as wrong, and ids in the place of texts, would train with a fine-looking loss."""
-    marks, are_ids = defaultdict(set), set()
-    for row in columns.rows(path, [*ROLES]):
+    is_wrong: dict[str, bool] = {}  # by each label of the first row
+    are_ids: set[bool] = set()
+    cure = "keep only the rows that match, or drop that column if it means something else"
+    for row in rows:
         are_ids.update(bool(DOCUMENT_ID.fullmatch(str(item))) for item in row.items("positive"))
-        for name in filter(LABEL.fullmatch, row.cells.keys() - row.sources("query") - {*row.sources("positive")}):
-            marks[name].add(bool(NO_MATCH.fullmatch(str(row.cells[name]))))
-            cure = "keep only the rows that match, or drop that column if it means something else"
-            require(len(marks[name]) == 1, f"{row.where}: {name!r} marks some pairs as wrong, with 0 or false; {cure}")
-    cure = "put the texts there, or if these are the texts, say so with --fields positive=COLUMN"
-    require(are_ids != {True} or columns.entries, f"{path}: every positive is an id; {cure}")
+        for name in filter(LABEL.fullmatch, row.cells):
+            mark = bool(NO_MATCH.fullmatch(str(row.cells[name])))
+            agrees = is_wrong.setdefault(name, mark) == mark or name in row.sources("query") + row.sources("positive")
+            require(agrees, f"{row.where}: {name!r} marks some pairs as wrong, with 0 or false; {cure}")
+    cure = "put the texts there, or if these are the texts, name their column with --fields positive=COLUMN"
+    require(are_ids != {True} or is_named, f"{path}: every positive is an id; {cure}")
+
+
+def passage_texts(row: fields.Row, role: str) -> Iterator[str]:
+    for item in row.items(role, required=role == "positive"):
+        if isinstance(item, dict):  # Tevatron and DPR: {"title": ..., "text": ...}
+            item = f"{item.get('title') or ''} {row.checked('text', item.get('text'))}"
+        if text := row.checked(role, item).strip():
+            yield text
 
 
 def read_pairs(files: list[Path], columns: Columns, cfg: Config) -> Iterator[Pair]:
-    def passages(row: Any, role: str) -> list[str]:
-        texts = []
-        for item in row.items(role, required=role == "positive"):
-            if isinstance(item, dict):  # Tevatron and DPR: {"title": ..., "text": ...}
-                item = f"{item.get('title') or ''} {row.checked('text', item.get('text'))}"
-            texts.append(row.checked(role, item).strip())
-        return list(filter(None, texts))
-
     for path in files:
-        preview = Columns(cfg.fields, cfg.encoding, ROLES)  # what it counts stays out of the start-up report
+        # Columns of its own keep a first look at the file out of the start-up report.
+        preview = partial(Columns(cfg.fields, cfg.encoding, ROLES).rows, path, [*ROLES])
         if not cfg.is_resuming:  # a run that has begun keeps its data
-            refuse_false_positives(path, preview)
-        # Some data sets give their hard_negatives as ids, and those are ignored.
-        hard = (
-            row.cells.get("hard_negatives", row.cells.get("hard negatives", "")) for row in preview.rows(path, [*ROLES])
-        )
-        are_ids = all(LIST_OF_IDS.fullmatch(str(cell)) for cell in hard)
-        columns.roles = ROLES | ({"negative": "(?!hard.negatives$)" + ROLES["negative"]} if are_ids else {})
+            refuse_false_positives(preview(), path, is_named=bool(cfg.fields))
+        hard = (row.cells.get("hard_negatives") or row.cells.get("hard negatives", "") for row in preview())
+        are_ids = all(LIST_OF_IDS.fullmatch(str(cell)) for cell in hard)  # as some data sets give them
+        columns.roles = ROLES | {"negative": "(?!hard.negatives$)" + ROLES["negative"]} if are_ids else ROLES
         for row in columns.rows(path, [*ROLES]):
-            query, positives = row.text("query").strip(), passages(row, "positive")
+            query, positives = row.text("query").strip(), list(passage_texts(row, "positive"))
             if query and positives:
-                yield query, positives, passages(row, "negative")
+                yield query, positives, list(passage_texts(row, "negative"))
             else:
                 columns.skipped += 1
 
@@ -474,6 +468,7 @@ def token_ids(texts: Iterable[str], prefix: str, length: int, tokenizer: Any) ->
 
 
 def pack_rows(pairs: Iterable[Pair], source: "Source", cfg: Config, counts: Counter[str]) -> Iterator[np.ndarray]:
+    """The array of each `Row`. `counts` gets the figures of the start-up report."""
     tokenizer = copy.deepcopy(source.tokenizer)  # truncating leaves its mark on a tokenizer
     unknown: Any = models.unknown_id(tokenizer)
 
@@ -490,7 +485,9 @@ def pack_rows(pairs: Iterable[Pair], source: "Source", cfg: Config, counts: Coun
         texts = [text for _, positives, negatives in rows for text in positives + negatives]
         passages = encode(texts, "passages", cfg.document_prefix, cfg.d_len)
         for _, positives, negatives in rows:
-            yield Row.pack(len(positives), [next(queries), *islice(passages, len(positives + negatives))])
+            parts = [next(queries), *islice(passages, len(positives + negatives))]
+            bounds = np.cumsum([3 + len(parts), *map(len, parts)])
+            yield np.concatenate([[len(positives), len(parts)], bounds, *parts])
 
 
 def load_data(files: list[Path], flag_name: str, source: "Source", cfg: Config) -> cache.Cache:
@@ -521,14 +518,14 @@ def sample_pairs() -> Iterator[dict[str, str]]:
 
 
 def load_splits(cfg: Config, source: "Source") -> tuple[Any, Any]:
-    def load(paths: list[str], flag_name: str) -> cache.Cache:
-        return load_data(pair_files(paths, flag_name, valid_paths), flag_name, source, cfg)
-
     train_paths, valid_paths = sample.data_paths(cfg, "docstrings and their functions", sample_pairs())
-    train = None if cfg.only_exports else load(train_paths, "--train_data")
-    if train and cfg.train_data:
-        train.columns.require_used()
-    if valid := load(valid_paths, "--valid_data") if valid_paths else None:
+    train = valid = None
+    if not cfg.only_exports:
+        train = load_data(pair_files(train_paths, "--train_data", valid_paths), "--train_data", source, cfg)
+        if cfg.train_data:
+            train.columns.require_used()
+    if valid_paths:
+        valid = load_data(pair_files(valid_paths, "--valid_data"), "--valid_data", source, cfg)
         valid.keep(cfg.max_valid_samples)
     return train, valid
 
@@ -560,7 +557,8 @@ class Source(models.Source):
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         self.is_plain = cfg.plain_encoder or not self.find("modules.json")
-        self.modules = self.read("modules.json") or PLAIN_MODULES
+        self.modules: list[Json] = self.read("modules.json") or PLAIN_MODULES
+        # Each module's folder and class, as in ":Transformer 1_Pooling:Pooling".
         self.layout = " ".join(
             m["path"] + re.sub(r"^(sentence_transformers\..*\.)?", ":", m["type"]) for m in self.modules
         )
@@ -631,22 +629,26 @@ def open_source(cfg: Config, q_len: int = 128, d_len: int = 256) -> Source:
     """What the model says of itself settles the flags that were not given. Its length lowers `q_len` and `d_len`."""
     source = Source(cfg)
     encoder, (query_prompt, document_prompt) = source.files[ENCODER_FILE], source.prompts()
-    cfg.query_prefix = query_prompt if cfg.query_prefix is None else cfg.query_prefix
-    cfg.document_prefix = document_prompt if cfg.document_prefix is None else cfg.document_prefix
-    cfg.q_len = cfg.q_len or min(q_len, encoder.get("query_length") or source.length)
-    cfg.d_len = cfg.d_len or min(d_len, encoder.get("document_length") or source.length)
-    if not cfg.pooling:
-        cfg.pooling, cure = source.pooling(), "which this trainer lacks; choose with --pooling"  # type: ignore[assignment]
-        require(cfg.pooling in POOLINGS, f"{source.name} pools by {cfg.pooling}, {cure}")
-        skips_prompt = source.files[source.pooling_file].get("include_prompt") is False
-        has_prompt = cfg.query_prefix or cfg.document_prefix
-        require(not (skips_prompt and has_prompt), f"{source.name} pools without the prompt (include_prompt), {cure}")
+    skips_prompt = not (cfg.pooling or source.files[source.pooling_file].get("include_prompt", True))
+    defaults = {
+        "pooling": source.pooling(),
+        "query_prefix": query_prompt,
+        "document_prefix": document_prompt,
+        "q_len": min(q_len, encoder.get("query_length") or source.length),
+        "d_len": min(d_len, encoder.get("document_length") or source.length),
+    }
+    for name, value in defaults.items():
+        if getattr(cfg, name) is None:
+            setattr(cfg, name, value)
+    say(f"{source.name}: {describe({name: getattr(cfg, name) for name in defaults})}")
+    cure = "which this trainer lacks; choose with --pooling"
+    require(cfg.pooling in POOLINGS, f"{source.name} pools by {cfg.pooling}, {cure}")
+    if cfg.query_prefix or cfg.document_prefix:
+        require(not skips_prompt, f"{source.name} pools without the prompt (include_prompt), {cure}")
     fit_tokenizer(source, cfg)
     least = source.tokenizer.num_special_tokens_to_add() + 1
     fits = least <= min(cfg.q_len, cfg.d_len) and max(cfg.q_len, cfg.d_len) <= source.positions
     require(fits, f"--q_len and --d_len must be from {least} to {source.positions} for this model")
-    names = ("pooling", "query_prefix", "document_prefix", "q_len", "d_len")
-    say(f"{source.name}: " + "  ".join(f"{name} {getattr(cfg, name)!r}" for name in names))
     return source
 
 
@@ -654,8 +656,8 @@ def fit_tokenizer(source: Source, cfg: Config) -> None:
     tokenizer = source.tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if source.files[ENCODER_FILE].get("do_lower_case"):
-        with source.loading():
-            backend = tokenizer.backend_tokenizer
+        require(tokenizer.is_fast, f"{source.name}: do_lower_case needs a tokenizer.json")
+        backend = tokenizer.backend_tokenizer
         others = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
     # Unless every text ends in the same token, the last state is that of whatever word a text was cut at.
@@ -673,14 +675,13 @@ def fit_tokenizer(source: Source, cfg: Config) -> None:
 
 def dense_layers(source: Source, cfg: Config) -> nn.Sequential:
     """The Dense modules of sentence-transformers, with the weights under their own names."""
-    layers, width = nn.Sequential(), source.config.hidden_size
+    layers = nn.Sequential()
     for path in source.dense_paths:
         settings, layer = source.files[f"{path}/config.json"], nn.Sequential()
         activation = settings.get("activation_function", "torch.nn.Tanh")
         require(activation.startswith("torch.nn."), f"{source.name}: {path} needs the code of {activation}")
         with source.loading():
-            settings["in_features"], width = width, settings["out_features"]  # --config_overrides may change the first
-            layer.linear = nn.Linear(settings["in_features"], width, settings.get("bias", True))
+            layer.linear = nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
             layer.activation = getattr(nn, activation.rpartition(".")[2])()
             if not cfg.from_scratch:
                 file = source.find(f"{path}/model.safetensors") or source.find(f"{path}/pytorch_model.bin")
@@ -808,7 +809,7 @@ def merge_lora(model: Any, source: Source, folder: Path) -> Any:
 
 def sentence_files(source: Source, cfg: Config, is_trained: bool) -> Json:
     """The source's files for sentence-transformers, with the lengths, prompts and pooling of this run."""
-    files = copy.deepcopy(source.files) | {"modules.json": source.modules}
+    files: Json = copy.deepcopy(source.files) | {"modules.json": source.modules}
     encoder, about = files[ENCODER_FILE], files[MODEL_FILE]
     if source.length < 2**24:  # else the source never truncates
         encoder["max_seq_length"] = max(source.length, cfg.q_len, cfg.d_len)

@@ -18,10 +18,16 @@ esac
 output=${EXP_DIR:-out/$1}
 shift
 
+# A run has 10,000 steps on any data, unless the flags give a length, or it resumes and has one already.
+length=(--max_steps 10000)
+if [[ " $*" == *" --max_epochs"* || (" $*" == *" --resume"* && -e $output/metrics.jsonl) ]]; then
+    length=()
+fi
+
 # shellcheck source=run/signals.sh
 source "$(dirname "$0")/signals.sh"
 mkdir -p "$output"
 exec > >(trap '' TERM USR1 INT HUP && exec tee -a "$output/train.log") 2>&1 # the log outlives a signal, to show the save
 exec torchrun --standalone --nproc_per_node="$ranks" -- "$(dirname "$0")/../grad_cache.py" \
     --model_name_or_path "${MODEL:-bert-base-uncased}" --output_dir "$output" \
-    --q_len 128 --d_len 256 --batch_size "$batch" --chunk_sizes "$chunk" "$@"
+    --q_len 128 --d_len 256 --batch_size "$batch" --chunk_sizes "$chunk" ${length[@]+"${length[@]}"} "$@"

@@ -6,29 +6,27 @@
 The search is exact, and gives the same rows on any number of ranks. The last line printed is JSON.
 """
 
-import argparse
 import json
 import math
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, compress
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-sys.path.insert(0, str(Path(__file__).resolve().parent))
-from _output import write_lines
-from _ranking import Encoder, distinct, nearest
-from _retriever import read_flags, start
-from _tasks import Task, is_left_out
+if __package__:  # installed
+    from . import _output, _ranking, _tasks
+else:
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    import _output  # type: ignore[no-redef]
+    import _ranking  # type: ignore[no-redef]
+    import _tasks  # type: ignore[no-redef]
 
 import common
-import grad_cache
 from common import require
 
 
@@ -37,7 +35,7 @@ def plain(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def _answers(task: Task, relevant: dict[str, str]) -> dict[str, list[str]]:
+def _answers(task: _tasks.Task, relevant: dict[str, str]) -> dict[str, list[str]]:
     """Each query's positives. Both go by their texts, since two ids may stand for one text."""
     answers: dict[str, list[str]] = defaultdict(list)
     for name, query in task.queries.items():
@@ -48,18 +46,18 @@ def _answers(task: Task, relevant: dict[str, str]) -> dict[str, list[str]]:
     return {query: list(dict.fromkeys(texts)) for query, texts in answers.items()}
 
 
-def _ceilings(positive_scores: list[list[float]], share: float) -> Tensor | None:
-    """`share` of each query's weakest positive's score, and below it for a negative score too."""
-    weakest = torch.tensor([min(scores) for scores in positive_scores])
-    return weakest - (1 - share) * weakest.abs() if share else None
+def _ceilings(positive_scores: list[list[float]], fraction: float) -> Tensor:
+    """That `fraction` of the score of each query's best positive, or as far below it where that is negative."""
+    best = torch.tensor([max(scores) for scores in positive_scores])
+    return best - (1 - fraction) * best.abs()
 
 
 class _Candidates:
     """The corpus less empty texts and duplicates, numbered with the `positives` first, whose vectors are at hand."""
 
-    def __init__(self, task: Task, positives: list[str]) -> None:
+    def __init__(self, task: _tasks.Task, positives: list[str]) -> None:
         self.task, self.positives = task, positives
-        self.numbers, self.is_first = distinct(map(plain, self.all_texts()))
+        self.numbers, self.is_first = _ranking.distinct(map(plain, self.all_texts()))
 
     def documents(self) -> Iterator[tuple[str, str]]:
         return ((name, text) for name, text in self.task.corpus() if text)
@@ -67,7 +65,7 @@ class _Candidates:
     def all_texts(self) -> Iterator[str]:
         return chain(self.positives, (text for _, text in self.documents()))
 
-    def blocks(self, encoder: Encoder, positive_vectors: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def blocks(self, encoder: _ranking.Encoder, positive_vectors: Tensor) -> Iterator[tuple[int, Tensor]]:
         known = positive_vectors[torch.from_numpy(self.is_first[: len(self.positives)])]
         yield from encoder.blocks_of(known)
         is_new = self.is_first[len(self.positives) :]
@@ -81,7 +79,7 @@ class _Candidates:
         number = dict(zip(self.positives, self.numbers, strict=False))
         pairs = [(row[query], number[text]) for query, texts in answers.items() for text in texts]
         for (name, _), own in zip(self.documents(), self.numbers[len(self.positives) :], strict=True):
-            if is_left_out(self.task, name) and self.task.queries[name] in row:
+            if _tasks.is_left_out(self.task, name) and self.task.queries[name] in row:
                 pairs.append((row[self.task.queries[name]], own))
         return torch.tensor(pairs)
 
@@ -91,22 +89,22 @@ class _Candidates:
 
 
 def _mined(
-    encoder: Encoder, task: Task, relevant: dict[str, str], count: int, share: float
-) -> tuple[dict[str, int], Iterator[str]]:
+    encoder: _ranking.Encoder, task: _tasks.Task, relevant: dict[str, str], count: int, fraction: float
+) -> tuple[common.Json, Iterator[str]]:
     """The counts, and a line of JSON for each query."""
     answers = _answers(task, relevant)
-    place = {text: index for index, text in enumerate(dict.fromkeys(chain(*answers.values())))}
-    queries, positives = encoder.vectors(list(answers), "query"), encoder.vectors(list(place), "document")
+    row_of = {text: index for index, text in enumerate(dict.fromkeys(chain(*answers.values())))}
+    queries, positives = encoder.vectors(list(answers), "query"), encoder.vectors(list(row_of), "document")
     positive_scores = [
-        (positives[[place[text] for text in texts]] @ query).tolist()
+        (positives[[row_of[text] for text in texts]] @ query).tolist()
         for query, texts in zip(queries, answers.values(), strict=True)
     ]
 
-    candidates, ceilings = _Candidates(task, list(place)), _ceilings(positive_scores, share)
-    ceilings = None if ceilings is None else ceilings.to(queries.device)
+    candidates = _Candidates(task, list(row_of))
+    ceilings = _ceilings(positive_scores, fraction).to(queries.device) if fraction else None
     barred = candidates.barred(answers).to(queries.device)
-    scores, numbers = nearest(queries, candidates.blocks(encoder, positives), count, ceilings, barred)
-    scores, numbers = scores.cpu(), numbers.cpu()
+    found = _ranking.nearest(queries, candidates.blocks(encoder, positives), count, ceilings, barred)
+    scores, numbers, skipped = (tensor.cpu() for tensor in found)
     is_found = scores > -math.inf
     text_of = candidates.texts(set(numbers[is_found].unique().tolist()))
 
@@ -117,28 +115,33 @@ def _mined(
             their_scores = {"positive_scores": positive_scores[row], "negative_scores": negative_scores}
             yield json.dumps({"query": query, "positive": texts, "negative": negatives} | their_scores)
 
-    return {"rows": len(answers), "rows_with_fewer_negatives": int((~is_found[:, -1]).sum())}, lines()
-
-
-def mine(
-    encoder: Encoder, task: Task, size: int, relevant: dict[str, str], count: int, share: float
-) -> tuple[dict[str, Any], list[str]]:
-    """A training row for each query, with `count` negatives that score at most `share` of its weakest positive."""
-    counts, lines = _mined(encoder, task, relevant, count, share)
-    return counts, list(lines)
-
-
-def mine_to_file(options: argparse.Namespace, cfg: grad_cache.Config) -> None:
-    encoder, task, _, relevant = start(options, cfg)
-    counts, lines = _mined(encoder, task, relevant, options.mine, options.max_share)
-    dist.destroy_process_group()
-    if encoder.world.rank == 0:
-        write_lines(options.output, lines)
-    common.say(json.dumps(counts))
+    ranks = (skipped[:, None] + torch.arange(1, count + 1))[is_found]  # among the passages that are no positives
+    counts = {"rows": len(answers), "rows_with_fewer_negatives": int((~is_found[:, -1]).sum())}
+    return counts | {"median_negative_rank": int(ranks.median()) if len(ranks) else None}, lines()
 
 
 def main() -> None:
-    mine_to_file(*read_flags(__doc__, mine=4, split="train"))
+    parser = _tasks.flag_parser(__doc__, split="train")
+    parser.add_argument("--mine", type=int, default=4, metavar="N", help="hard negatives in a row; by default 4")
+    about_ceiling = (
+        "a passage that scores above this fraction of the query's best positive is skipped, as a likely answer that "
+        "nobody marked; by default 0.95, and 0 skips none"
+    )
+    parser.add_argument("--max_share", type=float, default=0.95, help=about_ceiling)
+    parser.add_argument("--output", type=Path, required=True, help="a new file for the rows, as JSON Lines")
+    options, cfg = _tasks.parse_flags(parser)
+    require(0 < options.mine <= 1000, "--mine must be from 1 to 1,000")
+    require(0 <= options.max_share <= 1, "--max_share must be from 0 to 1")
+    writes = int(os.getenv("RANK", 0)) == 0
+    if writes:
+        _output.require_new(options.output, is_json=True)
+    task = _tasks.read_task(options, cfg)
+    relevant = _tasks.survey(task)
+    counts, lines = _mined(_ranking.Encoder(cfg), task, relevant, options.mine, options.max_share)
+    common.leave_ranks()
+    if writes:
+        _output.write_lines(options.output, lines)
+    common.say(json.dumps(counts))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from retrievers import opened
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import grad_cache
@@ -15,8 +16,9 @@ SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 
 
 def build(config, assets, world, dtype=torch.float32, lora_rank=0):
-    cfg = grad_cache.Config(str(assets / "bert"), from_scratch=not lora_rank, lora_rank=lora_rank, q_len=9, d_len=9)
-    return grad_cache.build_model(cfg, config, world._replace(dtype=dtype)).eval()
+    cfg, source = opened(assets / "bert", from_scratch=not lora_rank, lora_rank=lora_rank, q_len=9, d_len=9)
+    source.config = config
+    return grad_cache.build_model(cfg, source, world._replace(dtype=dtype)).eval()
 
 
 class Casts(TorchDispatchMode):
@@ -69,5 +71,5 @@ def test_attention_gets_a_mask_only_where_the_vectors_need_one(config, gets_mask
         return attend(*arguments, **options)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
-    torch.testing.assert_close(grad_cache.embed(model, "mean", torch.float32, CHUNK), F.normalize(alone))
+    torch.testing.assert_close(grad_cache.embed(model, "mean", torch.float32, CHUNK), alone)
     assert masks == [gets_mask]

@@ -4,13 +4,22 @@ import shutil
 
 import peft
 import pytest
+import tiny
 import torch
 from launcher import checkpoint, metrics
+from retrievers import opened
 from safetensors.torch import load_file, save_file
 from tiny import KILL, Job, at_step
-from transformers import AutoModel, T5EncoderModel
+from transformers import AutoModel, AutoTokenizer, MambaConfig, MambaModel, T5EncoderModel
 
 import grad_cache
+from trainer_io.exports import Exports, Metric
+
+
+def export(model, source, cfg, folder):
+    grad_cache.export(
+        model, source, cfg, Exports(folder, Metric("ndcg@10", "max", None), {"began_with": {}}), "final", 0
+    )
 
 
 @pytest.mark.parametrize(("name", "pooling"), [("gpt2", "last"), ("t5", "mean")])
@@ -38,24 +47,29 @@ def test_a_lora_run_resumes_exactly_and_exports_a_merged_model(name, pooling, as
 
 
 def test_frozen_weights_are_in_the_compute_precision_and_the_export_is_not_rounded(assets, tmp_path, world):
-    cfg = grad_cache.Config(str(assets / "bert"), lora_rank=2, output_dir=str(tmp_path))
-    config, tokenizer = grad_cache.adopt_model(cfg)
-    model = grad_cache.build_model(cfg, config, world._replace(dtype=torch.bfloat16))
+    cfg, source = opened(assets / "bert", lora_rank=2)
+    model = grad_cache.build_model(cfg, source, world._replace(dtype=torch.bfloat16))
     assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}
     chunk = grad_cache.Chunk(None, torch.ones(2, 3, dtype=torch.int64), torch.tensor([3, 2]))
     assert grad_cache.embed(model, "mean", torch.bfloat16, chunk).dtype == torch.float32
-    grad_cache.export(model, tokenizer, cfg, "final")
+    export(model, source, cfg, tmp_path)
     weights = [load_file(folder / "model.safetensors") for folder in (assets / "bert", tmp_path / "final")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_adapters_are_not_merged_into_other_weights(assets, tmp_path, world, refusal):
-    cfg = grad_cache.Config(
-        str(shutil.copytree(assets / "bert", tmp_path / "m")), lora_rank=2, output_dir=str(tmp_path)
-    )
-    config, tokenizer = grad_cache.adopt_model(cfg)
-    model = grad_cache.build_model(cfg, config, world)
+    cfg, source = opened(shutil.copytree(assets / "bert", tmp_path / "m"), lora_rank=2)
+    model = grad_cache.build_model(cfg, source, world)
     others = {key: weight + 1 for key, weight in load_file(assets / "bert/model.safetensors").items()}
     (tmp_path / "m/model.safetensors").unlink()
     save_file(others, tmp_path / "m/model.safetensors")
-    assert "has changed during the run" in refusal(grad_cache.export, model, tokenizer, cfg, "final")
+    assert "has changed during the run" in refusal(export, model, source, cfg, tmp_path)
+
+
+def test_lora_on_mamba_is_refused_by_name(assets, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(assets / "gpt2")
+    config = MambaConfig(vocab_size=len(tokenizer), hidden_size=8, num_hidden_layers=1, state_size=2)
+    tiny.save(tmp_path / "mamba", MambaModel, config, tokenizer)
+    job, flags = Job("grad_cache", assets, valid=False), "--max_steps 1 --pooling last --model_name_or_path"
+    job.start(tmp_path / "lora", flags, tmp_path / "mamba", "--lora_rank", 2).refuses("--lora_rank", "MambaModel")
+    job.run(tmp_path / "full", flags, tmp_path / "mamba")

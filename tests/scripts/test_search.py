@@ -1,107 +1,39 @@
-"""run/search.py and run/mine.py, against sentence-transformers' vectors and trec_eval's measures."""
+"""run/search.py, against sentence-transformers' vectors and trec_eval's measures."""
 
-import errno
 import itertools
 import json
 import os
 import random
 import shutil
-import sys
 import tracemalloc
-from collections import Counter
+from functools import partial
 
-import _output
 import _ranking
-import mine
+import _tasks
 import pytest
 import pytrec_eval
 import search
+import searching
 import tiny
 import torch
-import torch.distributed as dist
-from launcher import ROOT, Ranks
-from test_models import retriever, sentence_model
+from retrievers import retriever, sentence_model
+from searching import QUERIES, on_ranks, read_run, similarities, small_task
 
-import common
 import grad_cache
+from trainer_io import disk
 
-# So that a tiny corpus streams, and every rank gets some.
-SMALL_BLOCKS = {"BLOCK": 16, "_SPAN": 3, "_ROWS": 8}
-PRELUDE = f"import sys\nsys.path.append({str(ROOT / 'run')!r})\nimport _ranking\nvars(_ranking).update({SMALL_BLOCKS})"
-QUERIES = tiny.sentences(40, 1)
-
-
-@pytest.fixture(scope="module")
-def beir(assets, tmp_path_factory):
-    folder, rng = tmp_path_factory.mktemp("beir"), random.Random(0)
-    sentence_model(assets / "bert", folder / "model", "mean", length=12, prompts={"query": "red "})
-    texts = [*tiny.sentences(150, 0, 20), "", *tiny.sentences(9, 0, 20)]  # an empty document, and duplicates
-    corpus = [{"_id": f"d-{n}", "title": [None, "", "a cat"][n % 3], "text": text} for n, text in enumerate(texts)]
-    tiny.write_rows(folder / "corpus.jsonl", corpus)
-    tiny.write_rows(folder / "queries.jsonl", [{"_id": n, "text": text} for n, text in enumerate(QUERIES)])
-    grades = {str(n): {f"d-{d}": rng.randint(0, 3) for d in rng.sample(range(170), n % 9 + 1)} for n in range(35)}
-    lines = [f"{query}\t{name}\t{grade}\r\n" for query in grades for name, grade in grades[query].items()]
-    (folder / "qrels").mkdir()
-    (folder / "qrels/test.tsv").write_text("\ufeffquery-id\tcorpus-id\tscore\r\n" + "".join(lines) + "\r\n")
-    return folder, {row["_id"]: f"{row['title'] or ''} {row['text']}".strip() for row in corpus}, grades
-
-
-def with_model(folder, flags):
-    return ["--model_name_or_path", str(folder / "model"), "--precision", "fp32", *map(str, flags)]
+beir, run_script, embedded = searching.beir, searching.run_script, searching.embedded
 
 
 @pytest.fixture
-def run(beir, monkeypatch, capsys):
-    """Runs a script in this process, on the CPU, and gives the lines that it printed."""
-    monkeypatch.setattr(common, "pick_device", lambda: torch.device("cpu"))
-    for name, value in SMALL_BLOCKS.items():
-        monkeypatch.setattr(_ranking, name, value)
-
-    def call(*flags, script=search):
-        monkeypatch.setattr(sys, "argv", ["script", *with_model(beir[0], flags)])
-        capsys.readouterr()
-        script.main()
-        return capsys.readouterr().out.splitlines()
-
-    yield call
-    if dist.is_initialized():  # after a refusal
-        dist.destroy_process_group()
-
-
-def on_ranks(ranks, folder, *flags):
-    return Ranks("run/search.py", with_model(folder, flags), ranks, PRELUDE).succeeds().out.splitlines()
-
-
-def similarities(model, queries, documents):
-    from sentence_transformers import SentenceTransformer
-
-    model = SentenceTransformer(str(model), device="cpu")
-    return model.similarity(model.encode_query(queries), model.encode_document(documents))
-
-
-def read_run(path):
-    return pytrec_eval.parse_run(path.read_text().splitlines())
-
-
-def read_rows(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def small_task(folder, corpus, queries, judgments):
-    tiny.write_rows(folder / "corpus.jsonl", [{"_id": name, "text": text} for name, text in corpus.items()])
-    tiny.write_rows(folder / "queries.jsonl", [{"_id": name, "text": text} for name, text in queries.items()])
-    (folder / "qrels").mkdir()
-    (folder / "qrels/test.tsv").write_text(judgments)
-    return folder
-
-
-# ---------------------------------------------------------------- Scoring
+def run(run_script):
+    return partial(run_script, search)
 
 
 def test_the_measures_are_trec_evals_and_the_search_is_exact_on_any_ranks(beir, run, tmp_path):
     folder, corpus, grades = beir
     out = run("--beir", folder, "--output", tmp_path / "1")
-    assert on_ranks(3, folder, "--beir", folder, "--output", tmp_path / "3") == out
+    assert on_ranks("search", 3, folder, "--beir", folder, "--output", tmp_path / "3") == out
     assert (tmp_path / "1").read_text() == (tmp_path / "3").read_text()
     found = read_run(tmp_path / "1")
     expected = similarities(folder / "model", QUERIES[:35], list(corpus.values())).topk(100).values
@@ -143,12 +75,12 @@ def test_the_ranking_is_sentence_transformers_or_is_refused(
         assert is_as_cosine or list(found.values()) == pytest.approx(scores.tolist(), abs=1e-5)
 
 
-def test_of_equal_scores_the_earlier_place_wins():
+def test_of_equal_scores_the_lower_index_wins():
     generator = torch.Generator().manual_seed(0)
     scores = torch.randint(30, (50, 40), generator=generator).float()
     places = torch.rand(50, 40, generator=generator).argsort()
     for k in (1, 7, 40, 50):
-        for row, found in enumerate(search.best(scores, places, k)[1].tolist()):
+        for row, found in enumerate(_ranking.best(scores, places, k)[1].tolist()):
             pairs = sorted(zip((-scores[row]).tolist(), places[row].tolist(), strict=True))
             assert found == [place for _, place in pairs[:k]]
 
@@ -157,7 +89,7 @@ def test_rows_without_ties_are_not_sorted(monkeypatch):
     sizes, in_order = [], _ranking._in_order
     monkeypatch.setattr(_ranking, "_in_order", lambda *given: sizes.append(given[0].numel()) or in_order(*given))
     scores = torch.randperm(4000).view(4, 1000).float()
-    assert search.best(scores, torch.arange(1000).expand(4, -1), 9)[1].equal(scores.argsort(descending=True)[:, :9])
+    assert _ranking.best(scores, torch.arange(1000).expand(4, -1), 9)[1].equal(scores.argsort(descending=True)[:, :9])
     assert sum(sizes) == 0
 
 
@@ -181,8 +113,6 @@ def test_a_query_does_not_find_its_own_id_unless_that_is_relevant(run, tmp_path)
     assert "1 queries have the id of a document" in "".join(run("--beir", tmp_path, "--output", tmp_path / "run"))
     found = read_run(tmp_path / "run")
     assert set(found["a"]) == {"b", "c", "d"} and set(found["b"]) == set(corpus)
-    run("--beir", tmp_path, "--mine", 9, "--max_share", 0, "--output", tmp_path / "mined")
-    assert set(read_rows(tmp_path / "mined")[0]["negative"]) == {"the river", "a tree"}
 
 
 def test_validation_pairs_are_scored(beir, run, tmp_path):
@@ -194,83 +124,20 @@ def test_validation_pairs_are_scored(beir, run, tmp_path):
     assert json.loads(out[-1])["mrr@10"] == pytest.approx(((ranks <= 10) / ranks).mean().item())
 
 
-def test_the_functions_give_what_the_command_does(beir, run, monkeypatch, tmp_path):
-    folder, corpus, _ = beir
-    scored = run("--beir", folder, "--output", tmp_path / "run")
-    mined = run("--beir", folder, "--mine", 2, "--output", tmp_path / "mined")
-    monkeypatch.setattr(sys, "argv", ["script", *with_model(folder, ["--beir", folder])])
-    options, cfg = search.parse_flags()
-    encoder = search.Encoder(cfg, *grad_cache.adopt_model(cfg, full_length=True), common.join_ranks(cfg))
-    task, size = search.read_beir(options.beir, options.split, cfg.encoding), len(corpus)
-    assert search.score(encoder, task, size) == (json.loads(scored[-1]), (tmp_path / "run").read_text().splitlines())
-    expected = json.loads(mined[-1]), (tmp_path / "mined").read_text().splitlines()
-    assert search.mine(encoder, task, size, search.by_id(task.corpus(), corpus, "document"), 2, 0.95) == expected
-    (hits,) = search.search(encoder, task, size, encoder.vectors(QUERIES[:1], "query"), torch.tensor([2.0]), 3)
-    assert [hit.score for hit in hits] == pytest.approx(list(read_run(tmp_path / "run")["0"].values())[:3])
-
-
-# ---------------------------------------------------------------- Mining
-
-
-@pytest.mark.parametrize("share", [0.95, 0])
-def test_mined_negatives_are_the_hardest_that_are_allowed(share, beir, run, tmp_path):
-    folder, corpus, _ = beir
-    flags = ["--beir", folder, "--mine", 3, "--max_share", share, "--output"]
-    run(*flags, tmp_path / "1")
-    rows, texts = read_rows(tmp_path / "1"), sorted(set(corpus.values()) - {""})
-    assert len(rows) > 25 and any(len(row["negative"]) == 3 for row in rows)
-    table = similarities(folder / "model", [row["query"] for row in rows], texts).tolist()
-    for row, scores in zip(rows, table, strict=True):
-        score = dict(zip(texts, scores, strict=True))
-        ceiling = share * min(score[text] for text in row["positive"]) or 2
-        allowed = sorted(score[text] for text in texts if text not in row["positive"] and score[text] <= ceiling)
-        assert row["negative_scores"] == pytest.approx(allowed[::-1][:3], abs=1e-5)
-        for kind in ("positive", "negative"):
-            assert row[f"{kind}_scores"] == pytest.approx([score[text] for text in row[kind]], abs=1e-5)
-        assert len({*row["negative"], *row["positive"]}) == len(row["negative"] + row["positive"])
-    if not share:
-        on_ranks(2, folder, *flags, tmp_path / "2")
-        assert (tmp_path / "1").read_text() == (tmp_path / "2").read_text()
-
-
-@pytest.mark.parametrize("flags", [[], ["--mine", 3]])
-def test_each_text_is_embedded_once(flags, beir, run, monkeypatch, tmp_path):
-    embedded, embed_texts = Counter(), grad_cache.embed_texts
-
-    def counting(model, tokenizer, texts, kind, *arguments, **options):
-        embedded.update((text, kind) for text in texts)
-        return embed_texts(model, tokenizer, texts, kind, *arguments, **options)
-
-    monkeypatch.setattr(grad_cache, "embed_texts", counting)
-    run("--beir", beir[0], *flags, "--output", tmp_path / "a")
+def test_each_text_is_embedded_once(beir, run, embedded, tmp_path):
+    run("--beir", beir[0], "--split", "test", "--output", tmp_path / "a")
     assert len(embedded) > 170 and set(embedded.values()) == {1}
 
 
-def test_a_query_with_many_positives_does_not_deepen_the_search(run, monkeypatch, tmp_path):
-    depths = []
-    monkeypatch.setattr(mine, "nearest", lambda *given: depths.append(given[2]) or _ranking.nearest(*given))
-    rows = [{"query": "cat", "positive": tiny.sentences(60, 0)}, {"query": "dog", "positive": ["a tree", "fish"]}]
-    path = tiny.write_rows(tmp_path / "a.jsonl", rows)
-    run("--train_data", path, "--max_share", 0, "--output", tmp_path / "mined", script=mine)
-    assert depths == [4] and set(read_rows(tmp_path / "mined")[0]["negative"]) == {"a tree", "fish"}
-
-
-def test_rows_mined_from_a_training_file_train(run, assets, tmp_path):
-    rows = [{"q": "cat", "p": "a red cat"}, {"q": "dog", "p": "A  red cat"}, {"q": "cat", "p": "a tree"}]
-    path = tiny.write_rows(tmp_path / "a.jsonl", [*rows, {"q": "fish", "p": "the river"}])
-    flags = ["--train_data", path, "--fields", "query=q", "positive=p", "--mine", 2, "--max_share", 0]
-    out = run(*flags, "--output", tmp_path / "mined.jsonl")
-    assert json.loads(out[-1]) == {"rows": 3, "rows_with_fewer_negatives": 1}
-    cfg = grad_cache.Config(train_data=[str(tmp_path / "mined.jsonl")])
-    assert list(grad_cache.training_texts(cfg))[0] == ("cat", ["a red cat", "a tree"], ["the river"])
-    tiny.Job("grad_cache", assets, valid=False).run(tmp_path / "run", "--max_steps 1 --train_data", *cfg.train_data)
-
-
-# ---------------------------------------------------------------- Files and flags
+def test_a_cross_encoder_is_refused(beir, run, assets, refusal, tmp_path):
+    model = shutil.copytree(assets / "bert", tmp_path / "model")
+    disk.update_json(model / "config.json", {"architectures": ["BertForSequenceClassification"]})
+    flags = ["--beir", beir[0], "--split", "test", "--output", tmp_path / "a", "--model_name_or_path", model]
+    assert "cross-encoder" in refusal(run, *flags)
 
 
 def judged(folder, text):
-    return search.read_beir(small_task(folder, {"7": "a"}, {"q0": "b", "2": "c"}, text), "test", "utf-8").grades
+    return _tasks.read_beir(small_task(folder, {"7": "a"}, {"q0": "b", "2": "c"}, text), "test", "utf-8").grades
 
 
 @pytest.mark.parametrize(
@@ -317,9 +184,7 @@ def test_an_id_with_two_texts_is_refused(beir, run, refusal, tmp_path):
     [
         ("--split dev", "dev.tsv"),
         ("--lr 1", "lr"),
-        ("--mine 2", "--output"),
-        ("--mine 2 --output m.csv", ".jsonl"),
-        ("--mine 2 --output m.tsv", ".jsonl"),
+        ("--mine 2 --output m.jsonl", "run/mine.py"),
         ("--output run.gz", "compressed"),
         ("--output taken", "new file"),
         ("--output taken/run", "folder"),
@@ -337,12 +202,3 @@ def test_a_read_only_folder_is_refused_at_once(beir, run, refusal, monkeypatch, 
     monkeypatch.delattr(grad_cache, "build_model")
     (tmp_path / "locked").mkdir(0o555)
     assert "Permission denied" in refusal(run, "--beir", beir[0], "--output", tmp_path / "locked/run")
-
-
-def test_a_write_that_fails_leaves_nothing(refusal, tmp_path):
-    def lines():
-        yield from ["a line"] * 9999
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    assert "No space" in refusal(_output.write_lines, tmp_path / "a", lines())
-    assert not list(tmp_path.iterdir())
