@@ -69,7 +69,8 @@ def two_steps(script: str, flags: list[str], world: common.World, watch: Callabl
 
     def parse(*arguments: Any, **options: Any) -> Any:
         cfg = parse_flags(*arguments, **options)
-        cfg.model_name_or_path = stand_ins.known_model(cfg.model_name_or_path, scratch)
+        model = cfg.model_name_or_path or "gpt2"  # gpt2_pretrain.py fills in its default later
+        cfg.model_name_or_path = stand_ins.known_model(model, scratch)
         cfg.train_data, cfg.valid_data, cfg.fields = [str(write_data(trainer.__name__, cfg, scratch))], [], []
         cfg.cache_dir = cfg.output_dir = str(scratch)
         return cfg
