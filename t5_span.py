@@ -256,9 +256,7 @@ def main() -> None:
     checkpoints = Checkpoints(cfg, fixed, train_data=train and train.digest)
     metric = pick_metric(cfg, valid)
     exports = Exports(cfg.output_dir, metric, checkpoints.progress)
-    ranking = restored_ranking(
-        metric, checkpoints.progress
-    )  # from an epoch to its score, for --patience and --save_top_k
+    ranking = restored_ranking(metric, checkpoints.progress)  # each epoch's score, for --patience and --save_top_k
     epoch_losses = checkpoints.progress.setdefault("epoch_losses", [])  # of the epoch under way
 
     model = build_model(cfg, source, world)
