@@ -23,10 +23,10 @@ search:
   type: grid
   max_trials: 3
   params:
-    - name: arm
+    - name: variant
       values: [without_dropout, with_dropout, with_agd]
   job_template:
-    name: gpt2_{arm}
+    name: gpt2_{variant}
     sku: G4 # 2xG4 for two nodes
     mpi: true
     process_count_per_node: 1 # torchrun starts the node's ranks
@@ -38,4 +38,4 @@ search:
     command:
       - unset OMPI_COMM_WORLD_LOCAL_RANK
       - source run/setup.sh
-      - bash run/train_{arm}.sh --resume # after a pre-emption the same line runs again
+      - bash run/train_{variant}.sh --resume # after a pre-emption the same line runs again

@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
-# The arm "random" of the dropout study. dropout_study.sh holds the recipe and lists its settings.
+# The variant "random" of the dropout study. dropout_study.sh holds the recipe and lists its settings.
 exec bash "$(dirname "$0")/dropout_study.sh" random "$@"

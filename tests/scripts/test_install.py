@@ -19,29 +19,58 @@ def site(tmp_path_factory):
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
     for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "README.md", "LICENSE"))]:
         shutil.copy(path, source)
-    shutil.copytree(ROOT / "run", source / "run")
+    for name in ("run", "trainer_io"):
+        shutil.copytree(ROOT / name, source / name)
     install = "-m pip install --no-deps --no-index --no-build-isolation --no-cache-dir --no-compile --target".split()
     finish(shell([sys.executable, *install, site, source]))
     return site
 
 
-def command(site, folder, name, *flags):
-    """Run in `folder`, with the checkout off the path. Gives the last line printed."""
+def away_from_checkout(site, folder):
+    """A prelude that leaves only the installed package to import."""
     checkout = ["", str(ROOT), str(ROOT / "run")]
-    prelude = f"""
+    ours = [path.stem for path in [*ROOT.glob("*.py"), ROOT / "trainer_io"]]
+    return f"""
 import os, sys
 os.chdir({str(folder)!r})
 sys.path[:] = [path for path in sys.path if path not in {checkout}] + [{str(site)!r}]
-for name in {[path.stem for path in ROOT.glob("*.py")]}:
-    sys.modules.pop(name, None)
+for name in [name for name in sys.modules if name.partition(".")[0] in {ours}]:
+    del sys.modules[name]
 """
-    return Ranks(name, flags, prelude=prelude, root=site / "bin").succeeds().out.splitlines()[-1]
+
+
+def command(site, folder, name, *flags):
+    """Run in `folder`, and give the last line printed."""
+    return (
+        Ranks(name, flags, prelude=away_from_checkout(site, folder), root=site / "bin").succeeds().out.splitlines()[-1]
+    )
 
 
 def test_the_package_claims_these_names_and_no_others(site):
     assert {path.name for path in site.glob("bin/*")} == TRAINERS | SCRIPTS
     names = {path.stem for path in site.iterdir() if path.suffix != ".dist-info"} - {"bin", "__pycache__"}
-    assert names == {"common", "grad_cache", "gpt2_pretrain", "t5_span", "latent_gpt2", "reference_trainers"}
+    assert names == {path.replace("-", "_") for path in TRAINERS} | {"common", "trainer_io", "reference_trainers"}
+    assert {path.name for path in site.glob("trainer_io/*.py")} == {path.name for path in ROOT.glob("trainer_io/*.py")}
+
+
+def test_importing_an_installed_module_leaves_the_path_and_a_users_own_modules_alone(site, tmp_path):
+    (tmp_path / "vocabulary.py").write_text("IS_MINE = True")
+    (tmp_path / "program.py").write_text(f"""
+import importlib, sys
+before = list(sys.path)
+for name in {[path.stem for path in ROOT.glob("run/*.py")]}:
+    importlib.import_module(f"reference_trainers.{{name}}")
+    assert sys.path == before and name not in sys.modules, name
+import vocabulary
+assert vocabulary.IS_MINE and sys.modules["trainer_io"].__file__.startswith({str(site)!r})
+""")
+    Ranks("program.py", [], prelude=away_from_checkout(site, tmp_path), root=tmp_path).succeeds()
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("run/[a-z]*.py")))
+def test_a_script_of_the_checkout_runs_from_any_folder(script, tmp_path):
+    prelude = away_from_checkout(ROOT / "run", tmp_path)  # Python puts a script's own folder on the path
+    assert "--help" in Ranks(script, ["--help"], prelude=prelude, root=ROOT / "run").succeeds().out
 
 
 def test_the_commands_mine_train_and_score(site, assets, tmp_path):

@@ -1,6 +1,7 @@
-"""run/vocabulary.py, run/quick_start.sh, and the baseline that the recipe is timed against."""
+"""run/vocabulary.py, run/quick_start.sh and the dropout study's recipes."""
 
 import gzip
+import json
 import runpy
 import shlex
 import subprocess
@@ -9,10 +10,15 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+import tiny
 import torch
-import torch.nn.functional as F
-from launcher import ROOT, metrics, shell
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+from causal_models import tokens_of, windows_of
+from launcher import ROOT, finish, metrics, shell
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
+
+import common
+import gpt2_pretrain
+from trainer_io.models import Source
 
 # The end has characters and a frequent word that the first nine tenths lack.
 BOOK = topics["specialnames"][:12_000] + " Zoë , 猫 's 🙂\n" + " qzqz" * 100
@@ -102,14 +108,30 @@ def test_a_book_as_people_save_it_gives_the_same_folder(prepare, book, name, con
     assert files(prepare(book.with_name(name), "--encoding", encoding, name="other")) == files(prepare(book))
 
 
+@pytest.mark.parametrize("flags", [[], ["--vocab_size", 300]], ids=["characters", "BPE"])
+def test_rows_in_a_folder_stay_documents_and_their_validation_split_stays_out(prepare, tmp_path, flags):
+    texts = ["the cat sees a dog"] * 7 + ["a small fish"]  # the last tenth begins inside an end-of-text marker
+    (tmp_path / "data").mkdir()
+    tiny.write_rows(tmp_path / "data/train.jsonl", [{"body": text} for text in texts])
+    tiny.write_rows(tmp_path / "data/valid.jsonl", [{"body": "zzz"}])
+    folder = prepare(tmp_path / "data", "--fields", "text=body", *flags)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    assert [files(folder)[name].count(b"<|endoftext|>") for name in ("train.txt", "valid.txt")] == [6, 1]
+    assert (
+        tokens_of(windows_of(folder / "train.txt", folder)) == [*tokenizer.encode(texts[0]), tokenizer.eos_token_id] * 7
+    )
+    assert len(tokenizer) == len(set("".join(texts))) + 2 or flags
+
+
 @pytest.mark.parametrize(
     ("content", "flags", "words"),
     [
-        (None, [], "is not a file"),
+        (None, [], "does not exist"),
         (b"", [], "empty"),
         (b"a", [], "too little text"),
         ("café au lait".encode("cp1252"), [], "--encoding"),
-        (b'{"text": "a row"}\n', [], "holds rows"),
+        (b'{"body": "a row"}\n', [], "--fields"),
+        (b"some text", ["--fields", "text=body"], "no row has that column"),
         (b"some text", ["--encoding", "nonsense"], "--encoding"),
         (b"some text", ["--vocab_size", "256"], "--vocab_size"),
         (b"some text", ["--block_size", "0"], "--block_size"),
@@ -154,6 +176,43 @@ def test_the_quick_start_learns_scores_the_last_tenth_and_writes(quick_start, py
     assert len(written) == 1 + 500 + 1  # between the prompt and the line's end
 
 
+@pytest.mark.parametrize(
+    ("overrides", "mlp", "heads", "attention"),
+    [
+        ("hidden_size=256", 512, 8, 256),
+        ("num_attention_heads=4, hidden_size=256,intermediate_size=100", 100, 4, 256),
+        ("hidden_size=96,head_dim=16,num_key_value_heads=2", 192, 6, 96),
+        ("num_hidden_layers=1", 128, 2, 64),
+    ],
+)
+def test_the_mlp_and_attention_grow_with_the_width(quick_start, prepare, book, overrides, mlp, heads, attention):
+    training = quick_start(book, f"--config_overrides={overrides}")[2][1]
+    overrides = training[training.index("--config_overrides") + 1]
+    config = Source(common.Flags(str(prepare(book)), config_overrides=overrides)).config
+    layer = AutoModelForCausalLM.from_config(config).model.layers[0]
+    assert (layer.mlp.up_proj.out_features, layer.self_attn.q_proj.out_features) == (mlp, attention)
+    assert config.num_attention_heads == heads
+
+
+def test_a_run_that_began_without_a_wider_mlp_keeps_its_shape(quick_start, book, tmp_path):
+    (tmp_path / "run/checkpoints").mkdir(parents=True)
+    (tmp_path / "run/run.json").write_text(json.dumps({"flags": {"config_overrides": "hidden_size=256"}}, indent=2))
+    training = quick_start(book, "--output_dir", "run", "--resume", "--config_overrides", "hidden_size=256")[2][1]
+    assert training[-2:] == ["--config_overrides", "hidden_size=256"]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("without_dropout", "none"), ("with_dropout", "random"), ("with_agd", "agd")]
+)
+def test_the_dropout_study_starts_from_random_weights(name, mode, tmp_path):
+    (tmp_path / "torchrun").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "torchrun").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "DATA_DIR": "data"}
+    argv = finish(shell(["bash", f"run/train_{name}.sh", "--compile", "false"], env)).split("gpt2_pretrain.py")[1]
+    cfg = common.parse_flags(gpt2_pretrain.Config, "", argv.split())
+    assert (cfg.model_name_or_path, cfg.from_scratch, cfg.dropout_mode) == ("gpt2-medium", True, mode)
+
+
 def test_a_stopped_run_writes_nothing(quick_start, book):
     status, _, commands = quick_start(book)
     assert status == 0 and [Path(command[0]).name for command in commands] == ["vocabulary.py", "gpt2_pretrain.py"]
@@ -163,22 +222,3 @@ def test_a_stopped_run_writes_nothing(quick_start, book):
 def test_the_script_refuses_in_one_line(quick_start, arguments):
     status, errors, commands = quick_start(*arguments)
     assert (status, len(errors.splitlines()), commands) == (2, 1, [])
-
-
-def test_the_baseline_is_a_gpt2_without_biases():
-    baseline = runpy.run_path(str(ROOT / "bench/nano_baseline.py"))
-    torch.manual_seed(0)
-    ours = baseline["Baseline"](65).double()
-    config = GPT2Config(vocab_size=65, n_positions=64, n_embd=128, n_layer=4, n_head=4, activation_function="gelu")
-    theirs = GPT2LMHeadModel(config).double().eval()
-    weights = [ours.characters.weight, ours.places.weight]
-    for block in ours.blocks:
-        weights += [block.attention_norm.weight, block.qkv.weight.T, block.out.weight.T]
-        weights += [block.mlp_norm.weight, block.up.weight.T, block.down.weight.T]
-    targets = [weight for name, weight in theirs.named_parameters() if name.endswith("weight")]
-    for target, weight in zip(targets, [*weights, ours.norm.weight], strict=True):
-        target.data = weight.detach()
-    ids = torch.randint(65, (64 * 13 + 9,))  # a full batch, a short one, and a rest that fills no window
-    windows = ids.unfold(0, 65, 64)
-    expected = F.cross_entropy(theirs(windows[:, :-1]).logits.mT, windows[:, 1:])
-    assert baseline["valid_loss"](ours, ids) == pytest.approx(expected.item(), rel=1e-9)
