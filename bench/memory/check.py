@@ -20,16 +20,18 @@ from trainer_io import kernels
 
 TOLERANCE = 0.1
 # Narrow models, with their vocabularies shrunk to match. A CPU caps the retriever's chunks at 2,048 tokens.
-COMMANDS = (
-    "grad_cache.py --config_overrides hidden_size=96,intermediate_size=384,num_hidden_layers=4,vocab_size=4096"
-    " --dropout 0 --batch_size 16 --chunk_sizes 8",
-    "gpt2_pretrain.py --config_overrides n_embd=128,n_head=2,n_layer=8,vocab_size=4096 --block_size 256"
-    " --dropout_mode agd --global_batch_size 4 --micro_batch_size 2",
-    "t5_span.py --model_name google/mt5-large --source_max_token_len 256 --target_max_token_len 128"
+PIXELS = "--config_overrides n_embd=128,n_head=2,n_layer=4 --batch_size 4 --sub_size 2"
+COMMANDS = {
+    "grad_cache.py": "--dropout 0 --batch_size 16 --chunk_sizes 8"
+    " --config_overrides hidden_size=96,intermediate_size=384,num_hidden_layers=4,vocab_size=4096",
+    "gpt2_pretrain.py": "--block_size 256 --dropout_mode agd --global_batch_size 4 --micro_batch_size 2"
+    " --config_overrides n_embd=128,n_head=2,n_layer=8,vocab_size=4096",
+    "t5_span.py": "--model_name google/mt5-large --source_max_token_len 256 --target_max_token_len 128"
     " --config_overrides d_model=128,d_ff=352,num_heads=2,num_layers=4,num_decoder_layers=4,vocab_size=4096"
     " --global_batch_size 8 --micro_batch_size 4",
-    "latent_gpt2.py --config_overrides n_embd=128,n_head=2,n_layer=4 --dropout 0 --batch_size 4 --sub_size 2",
-)
+    "latent_gpt2.py --head plain": f"{PIXELS} --optim AdamW",
+    "latent_gpt2.py --head columns": f"{PIXELS} --optim muon",
+}
 
 
 def cpu_attention(query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **options: Any) -> Tensor:
@@ -79,10 +81,10 @@ def main() -> None:
     print(header("Trainer", "Precision", "Estimated MB", "Allocated MB", "Error"))
     errors = []
     for command, precision in itertools.product(COMMANDS, ("fp32", "bf16")):
-        script, *flags = f"{command} --precision {precision}".split()
+        script, *flags = f"{command} {COMMANDS[command]} --precision {precision}".split()
         guess, truth = estimated(script, flags), allocated(script, flags)
         errors.append(guess / truth - 1)
-        print(row(script, precision, f"{guess / MB:,.1f}", f"{truth / MB:,.1f}", f"{errors[-1]:+.1%}"), flush=True)
+        print(row(command, precision, f"{guess / MB:,.1f}", f"{truth / MB:,.1f}", f"{errors[-1]:+.1%}"), flush=True)
     sys.exit(max(map(abs, errors)) > TOLERANCE)
 
 
