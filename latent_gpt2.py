@@ -655,8 +655,8 @@ def tallied(texts: Iterable[str], characters: Counter[str], words: Counter[str])
     """Pass `texts` on, and count what is in them."""
     for text in texts:
         characters.update(text)
-        if len(words) < 200_000:
-            words.update(word[:40] for word in words_of(text) if word)
+        wanted = itertools.takewhile(lambda _: len(words) < 200_000, words_of(text))
+        words.update(word[:40] for word in wanted if word)
         yield text
 
 
@@ -699,9 +699,10 @@ class Strips(cache.Cache):
         key = ("strips", renderer, renderer.pinned, self.length, Image.__version__, features.check("raqm"))
         super().__init__(cfg.cache_dir, files, key, np.uint8, records, columns, counts)
         require(len(self), f"{files[0]} holds no text")
-        self.characters, self.words = Counter(self.counts["characters"]), self.counts["words"]
+        by_frequency = Counter(self.counts["characters"]).most_common()
+        self.characters, self.words = Counter(dict(by_frequency)), self.counts["words"]
         self.missing = renderer.missing(self.characters)
-        self.alphabet = "".join(c for c, _ in self.characters.most_common() if c not in self.missing and c != "\n")
+        self.alphabet = "".join(c for c in self.characters if c not in self.missing and c != "\n")
         patches = (len(self) - 1) * self.length + self.record(len(self) - 1).patches
         self.pixels_per_char = patches * renderer.patch_pixels / self.characters.total()
 
