@@ -421,15 +421,15 @@ def pair_files(paths: list[str], flag_name: str, valid_paths: Sequence[str] = ()
 
 def refuse_false_positives(rows: Iterable[fields.Row], path: Path, is_named: bool) -> None:
     """Pairs that are marked as wrong, and ids in the place of texts, would train with a fine-looking loss."""
-    is_wrong: dict[str, bool] = {}  # by each label of the first row
     are_ids: set[bool] = set()
-    cure = "keep only the rows that match, or drop that column if it means something else"
+    first_zeros, cure = None, "keep only the rows that match, or drop that column if it means something else"
     for row in rows:
         are_ids.update(bool(DOCUMENT_ID.fullmatch(str(item))) for item in row.items("positive"))
-        for name in filter(LABEL.fullmatch, row.cells):
-            mark = bool(NO_MATCH.fullmatch(str(row.cells[name])))
-            agrees = is_wrong.setdefault(name, mark) == mark or name in row.sources("query") + row.sources("positive")
-            require(agrees, f"{row.where}: {name!r} marks some pairs as wrong, with 0 or false; {cure}")
+        zeros = {name for name in filter(LABEL.fullmatch, row.cells) if NO_MATCH.fullmatch(str(row.cells[name]))}
+        first_zeros = zeros if first_zeros is None else first_zeros
+        for name in zeros ^ first_zeros:  # a label that is 0 in every row tells no pairs apart
+            is_text = name in row.sources("query") + row.sources("positive")
+            require(is_text, f"{row.where}: {name!r} marks some pairs as wrong, with 0 or false; {cure}")
     cure = "put the texts there, or if these are the texts, name their column with --fields positive=COLUMN"
     require(are_ids != {True} or is_named, f"{path}: every positive is an id; {cure}")
 
@@ -444,7 +444,7 @@ def passage_texts(row: fields.Row, role: str) -> Iterator[str]:
 
 def read_pairs(files: list[Path], columns: Columns, cfg: Config) -> Iterator[Pair]:
     for path in files:
-        # Columns of its own keep a first look at the file out of the start-up report.
+        # A first look at the file has its own Columns, so that the start-up report counts nothing twice.
         preview = partial(Columns(cfg.fields, cfg.encoding, ROLES).rows, path, [*ROLES])
         if not cfg.is_resuming:  # a run that has begun keeps its data
             refuse_false_positives(preview(), path, is_named=bool(cfg.fields))
@@ -475,9 +475,8 @@ def pack_rows(pairs: Iterable[Pair], source: "Source", cfg: Config, counts: Coun
     def encode(texts: list[str], kind: str, prefix: str, length: int) -> Iterator[np.ndarray]:
         for text, ids in zip(texts, token_ids(texts, prefix, length, tokenizer), strict=True):
             source.require_embedded(ids)
-            counts.update(
-                {kind: 1, f"cut {kind}": len(ids) == length, "tokens": len(ids), "unknown": ids.count(unknown)}
-            )
+            counts.update({kind: 1, f"cut {kind}": len(ids) == length})
+            counts.update(tokens=len(ids), unknown=ids.count(unknown))
             yield np.append(np.frombuffer(hashlib.sha256(text.encode()).digest(), np.int32, 2), ids)
 
     for rows in cache.text_batches(pairs):
@@ -494,15 +493,13 @@ def load_data(files: list[Path], flag_name: str, source: "Source", cfg: Config) 
     tokenizer, columns, counts = source.tokenizer, Columns(cfg.fields, cfg.encoding, ROLES), Counter[str]()
     shaping = cfg.q_len, cfg.d_len, cfg.query_prefix, cfg.document_prefix, tokenizer.truncation_side
     rows = pack_rows(read_pairs(files, columns, cfg), source, cfg, counts)
-    data = cache.Cache(
-        cfg.cache_dir, files, (models.tokenizer_key(tokenizer), shaping), np.int32, rows, columns, counts
-    )
+    key = models.tokenizer_key(tokenizer), shaping
+    data = cache.Cache(cfg.cache_dir, files, key, np.int32, rows, columns, counts)
     require(data, f"{flag_name}: {files[0]} holds no row with a query and a positive")
     counts, first = data.counts, Row(data[0])  # an earlier run may have done the counting
     cut = " and ".join(f"{counts[f'cut {kind}'] / counts[kind]:.1%} of {kind}" for kind in ("queries", "passages"))
-    facts = (
-        f"{len(data):,} rows; {cut} reach the length limit; {counts['unknown'] / counts['tokens']:.2%} unknown tokens"
-    )
+    unknown = counts["unknown"] / counts["tokens"]
+    facts = f"{len(data):,} rows; {cut} reach the length limit; {unknown:.2%} unknown tokens"
     shown = zip(ROLES, [0, 1, *first.negatives], strict=False)
     data.report(flag_name, facts, ", ".join(f"{role} {tokenizer.decode(first.text(n)[1][:32])!r}" for role, n in shown))
     return data
@@ -534,14 +531,10 @@ def load_splits(cfg: Config, source: "Source") -> tuple[Any, Any]:
 
 POOLINGS = {"mean": "mean_tokens", "cls": "cls_token", "last": "lasttoken"}  # with sentence-transformers' names
 ENCODER_FILE, MODEL_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
-PLAIN_MODULES = [
-    {
-        "idx": index,
-        "name": str(index),
-        "path": path,
-        "type": f"sentence_transformers.models.{path[2:] or 'Transformer'}",
-    }
-    for index, path in enumerate(["", "1_Pooling", "2_Normalize"])
+PLAIN_MODULES: list[Json] = [
+    {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"},
+    {"idx": 1, "name": "1", "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+    {"idx": 2, "name": "2", "path": "2_Normalize", "type": "sentence_transformers.models.Normalize"},
 ]
 # The settings of a module that are followed here, or that change no vector. Any other must be off, or as usual.
 KNOWN_SETTINGS = (
@@ -557,39 +550,32 @@ class Source(models.Source):
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         self.is_plain = cfg.plain_encoder or not self.find("modules.json")
-        self.modules: list[Json] = self.read("modules.json") or PLAIN_MODULES
-        # Each module's folder and class, as in ":Transformer 1_Pooling:Pooling".
-        self.layout = " ".join(
-            m["path"] + re.sub(r"^(sentence_transformers\..*\.)?", ":", m["type"]) for m in self.modules
-        )
+        self._read_modules()
+        # Of a T5 only the encoder is wanted, and one that was saved alone no longer says that it had a decoder.
+        is_t5 = self.config.is_encoder_decoder or "EncoderModel" in str(self.config.architectures)
+        self.auto_class = transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel
+        self.positions, tokenizer = self._count_positions(), self.load_tokenizer()
+        self.length = min(self.files[ENCODER_FILE].get("max_seq_length") or tokenizer.model_max_length, self.positions)
+
+    def _read_modules(self) -> None:
+        self.modules = self.read("modules.json") or PLAIN_MODULES
+        names = [m["path"] + re.sub(r"^(sentence_transformers\..*\.)?", ":", m["type"]) for m in self.modules]
+        self.layout = " ".join(names)  # each module's folder and class, as in ":Transformer 1_Pooling:Pooling"
         problem = f"--model_name_or_path {self.name} has what this trainer cannot keep"
         is_known = re.fullmatch(r":Transformer \w+:Pooling( \w+:Dense)*( \w+:Normalize)?", self.layout)
         require(is_known, f"{problem}: the modules {self.layout}; --plain_encoder takes its encoder alone")
         self.pooling_file, *later_files = (f"{module['path']}/config.json" for module in self.modules[1:])
         self.dense_paths = re.findall(r"(\w+):Dense", self.layout)
-        self.files = {name: self.read(name) for name in (MODEL_FILE, self.pooling_file, *later_files)}
-        # That file was once named after the model's family.
-        self.files[ENCODER_FILE] = self.read(ENCODER_FILE) or self.read(
-            f"sentence_{self.config.model_type}_config.json"
-        )
+        self.files: Json = {name: self.read(name) for name in (MODEL_FILE, self.pooling_file, *later_files)}
+        oldest_name = f"sentence_{self.config.model_type}_config.json"
+        self.files[ENCODER_FILE] = self.read(ENCODER_FILE) or self.read(oldest_name)
         require(self.is_plain or self.files[self.pooling_file], f"{self.name} lacks {self.pooling_file}")
         for name in (ENCODER_FILE, *later_files):
             for key, value in self.files[name].items():
-                require(
-                    re.fullmatch(KNOWN_SETTINGS, key) or not value or value in USUAL_VALUES,
-                    f"{problem}: {key} in {name}",
-                )
+                is_known = re.fullmatch(KNOWN_SETTINGS, key)
+                require(is_known or not value or value in USUAL_VALUES, f"{problem}: {key} in {name}")
         inputs = list(self.files[ENCODER_FILE].get("modality_config", ["text"]))
         require(inputs == ["text"], f"{problem}: inputs of the kinds {inputs}, where it takes plain text")
-
-        # Of a T5 only the encoder is wanted, and one that was saved alone no longer says that it had a decoder.
-        is_t5 = self.config.is_encoder_decoder or "EncoderModel" in str(self.config.architectures)
-        self.auto_class = transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel
-        self.positions = self._count_positions()
-        self.load_tokenizer()
-        self.length = min(
-            self.files[ENCODER_FILE].get("max_seq_length") or self.tokenizer.model_max_length, self.positions
-        )
 
     def find(self, name: str) -> str | None:
         return transformers.utils.cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)

@@ -155,6 +155,11 @@ def test_other_numbers_are_no_marks(name, column, values, tmp_path):
     assert len(pairs(write(tmp_path / name, [{"query": "a", "pos": "b", column: value} for value in values]))) == 2
 
 
+def test_a_mark_that_only_the_wrong_rows_have(tmp_path, refusal):
+    rows = [{"query": "cat", "positive": "dog"}, {"query": "cat", "positive": "tree", "label": 0}]
+    assert "a.jsonl:2: 'label' marks" in refusal(pairs, write(tmp_path / "a.jsonl", rows))
+
+
 def test_a_label_may_be_the_positive_itself(tmp_path):
     path = write(tmp_path / "a.csv", [{"query": "cat", "label": label} for label in ("no", "yes")])
     assert len(pairs(path, "positive=label")) == 2
