@@ -289,7 +289,7 @@ def main() -> None:
     max_norm = cfg.max_grad_norm or math.inf
     min_lr = cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr
     if (valid or lambada) and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(wrapped.module, source, valid, lambada))
+        log.evaluation(start, evaluate(wrapped.module, source, valid, lambada, cfg))
     batches = load(start + 1) if start < steps else []
     for step in range(start + 1, steps + 1):
         common.seed_step(cfg.seed, step, world.rank)
@@ -324,7 +324,7 @@ def main() -> None:
         extras |= {"drop_rate": drop_rate, "gen_grad_norm": gen_grad_norm} if dropouts else {}
         log.train(step, loss=loss, grad_norm=grad_norm, lr=lr, **extras, tokens_per_sample=cfg.block_size)
         if (valid or lambada) and common.due(step, cfg.eval_steps, steps):
-            scores = evaluate(wrapped.module, source, valid, lambada)
+            scores = evaluate(wrapped.module, source, valid, lambada, cfg)
             log.evaluation(step, scores)
             if valid and exports.is_best(scores["valid_loss"]):
                 export(model, source, exports, "best", step)
@@ -417,10 +417,10 @@ def survey(files: list[Path], columns: Columns, source: models.Source, dtype: An
         start = cached
         for block in text_tokens(path, columns, source) if is_text else checked_blocks(path, source.config.vocab_size):
             ids = np.asarray(block, dtype)
-            digest.update(ids)
+            digest.update(ids.data)
             found["largest"] = int(ids.max(initial=found["largest"]))
             if is_text:
-                found["unknown"] += block.count(unknown)
+                found["unknown"] += ids.tolist().count(unknown)
                 cached += len(ids)
                 yield ids
         if is_text:
@@ -671,18 +671,18 @@ def _sample_text(model: Any, tokenizer: Any) -> str:
 
 
 @torch.no_grad()
-def evaluate(module: NextTokenLoss, source: models.Source, valid: Any, lambada: Any) -> Json:
+def evaluate(module: NextTokenLoss, source: models.Source, valid: Any, lambada: Any, cfg: Config) -> Json:
     module.eval()
     scores: Json = {}
     if valid:
         loss = _mean_loss(module, valid)
         scores = {"valid_loss": loss.item(), "perplexity": loss.exp()}
     with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
-        if valid and source.cfg.dropout_mode == "agd":
+        if valid and cfg.dropout_mode == "agd":
             scores["adversary_edge"] = _adversary_edge(module, valid)
         if lambada:
             scores |= lambada_scores(module.model, lambada, module.world)
-        torch.manual_seed(source.cfg.seed)
+        torch.manual_seed(cfg.seed)
         scores["sample"] = _sample_text(module.model, source.tokenizer)
     module.train()
     return scores

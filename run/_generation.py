@@ -46,7 +46,8 @@ class Generator:
         kernels.keep_in_fp32(self.model.get_output_embeddings(), self.device)  # in bf16, the likeliest tokens would tie
 
         self.opening = [] if self.is_t5 else models.opening_ids(tokenizer)
-        self.end, self.unknown = models.end_id(tokenizer), models.unknown_id(tokenizer)
+        self.end: Any = models.end_id(tokenizer)
+        self.unknown = models.unknown_id(tokenizer)
         added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.specials = added | set(tokenizer.all_special_ids)
         stated = self.model.generation_config.eos_token_id  # a chat model has more than one end

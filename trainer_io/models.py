@@ -196,7 +196,8 @@ def _overridden(config: Any, name: str, overrides: Json, keep_layer_types: bool)
         old, new = config.to_dict(), changes
         for parent in parents:
             old = old.get(parent) or {}
-            new = new.setdefault(parent, old)
+            new.setdefault(parent, old)
+            new = new[parent]
         is_setting = key in old if parents else hasattr(kind(**declared), key)
         require(is_setting, f"--config_overrides: {path!r} is no setting of this model")
         new[key] = value

@@ -160,7 +160,8 @@ def test_the_routers_loss_is_trained_and_logged_apart(family, flags, ranks, asse
 
 def test_weights_that_get_no_gradient_do_not_stop_the_second_step(assets, tmp_path):
     source = build("ernie4_5_moe", tmp_path / "model", assets, **MIXTURES["ernie4_5_moe"])
-    Job("gpt2", assets, valid=False).run(tmp_path / "run", "--max_steps 3 --model_name_or_path", source, ranks=2)
+    flags = "--from_scratch false --max_steps 3 --model_name_or_path"  # loading marks the router's bias as trainable
+    Job("gpt2", assets, valid=False).run(tmp_path / "run", flags, source, ranks=2)
 
 
 def test_an_old_run_goes_on_without_the_routers_loss(assets, releases, tmp_path):
