@@ -47,9 +47,12 @@ def _answers(task: _tasks.Task, relevant: dict[str, str]) -> dict[str, list[str]
 
 
 def _ceilings(positive_scores: list[list[float]], fraction: float) -> Tensor:
-    """That `fraction` of the score of each query's best positive, or as far below it where that is negative."""
-    best = torch.tensor([max(scores) for scores in positive_scores])
-    return best - (1 - fraction) * best.abs()
+    """That `fraction` of the mean score of each query's positives, or as far below it where that is negative.
+
+    The weakest positive would let only easy negatives through, and under the best one the trained model scored lower.
+    """
+    means = torch.tensor([sum(scores) / len(scores) for scores in positive_scores])
+    return means - (1 - fraction) * means.abs()
 
 
 class _Candidates:
@@ -124,7 +127,7 @@ def main() -> None:
     parser = _tasks.flag_parser(__doc__, split="train")
     parser.add_argument("--mine", type=int, default=4, metavar="N", help="hard negatives in a row; by default 4")
     about_ceiling = (
-        "a passage that scores above this fraction of the query's best positive is skipped, as a likely answer that "
+        "a passage that scores above this fraction of the positives' mean score is skipped, as a likely answer that "
         "nobody marked; by default 0.95, and 0 skips none"
     )
     parser.add_argument("--max_share", type=float, default=0.95, help=about_ceiling)

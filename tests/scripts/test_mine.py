@@ -33,7 +33,7 @@ def test_mined_negatives_are_the_hardest_that_are_allowed(share, beir, run, tmp_
     table = similarities(folder / "model", [row["query"] for row in rows], texts).tolist()
     for row, scores in zip(rows, table, strict=True):
         score = dict(zip(texts, scores, strict=True))
-        ceiling = share * max(score[text] for text in row["positive"]) or 2
+        ceiling = share * statistics.mean(score[text] for text in row["positive"]) or 2
         allowed = sorted(score[text] for text in texts if text not in row["positive"] and score[text] <= ceiling)
         assert row["negative_scores"] == pytest.approx(allowed[::-1][:3], abs=1e-5)
         others = [score[text] for text in texts if text not in row["positive"]]
