@@ -16,6 +16,7 @@ import sys
 import textwrap
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -27,6 +28,8 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
@@ -73,6 +76,7 @@ class Flags:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto is bf16 where the hardware has it")
     compile: bool = flag(False, "use torch.compile")
     gradient_checkpointing: bool = flag(False, "recompute activations to save memory")
+    train_weights: list[float] = flag([], "each --train_data path's proportion of the examples, such as 3 1")
     fields: list[str] = flag([], "which columns to read, such as text=body or 'text={title}: {body}'")
     encoding: str = flag("utf-8", "encoding of the data files")
     cache_dir: str = flag("~/.cache/reference-trainers", "where prepared data is kept")
@@ -286,6 +290,32 @@ def replicate(model: nn.Module, world: World, has_unused_weights: bool = False) 
     return ddp
 
 
+def shard(module: nn.Module, blocks: Iterable[nn.Module], world: World, cast_inputs: bool) -> Any:
+    """FSDP: split weights, gradients and optimiser state over the ranks. A block is gathered only while it runs."""
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # some blocks return a view, and nothing writes to it
+    mesh = dist.init_device_mesh(world.device.type, (world.size,))
+    # Gather blocks in the compute precision: a copy made by autocast would stay whole until the backward pass.
+    policy = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=cast_inputs)
+    for block in blocks:
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    return fully_shard(module, mesh=mesh)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    with torch.no_grad():
+        module.eval()
+        yield
+    module.train()
+    if isinstance(module, FSDPModule):  # with no backward pass, `zero_grad` would find gathered copies of the weights
+        module.reshard()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Under FSDP, each rank holds only its part of a norm."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def to_device(array: Any, device: torch.device) -> Tensor:
     """A copy that the host does not wait for."""
     tensor = torch.as_tensor(array)
@@ -344,17 +374,40 @@ def seed_step(seed: int, step: int, rank: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1, np.uint64)[0]))
 
 
-@functools.lru_cache(maxsize=2)
-def epoch_order(seed: int, epoch: int, examples: int) -> np.ndarray:
-    order = np.arange(examples, dtype=np.uint32 if examples <= 2**32 else np.int64)
-    np.random.default_rng([seed, epoch]).shuffle(order)
-    return order
+@functools.lru_cache(maxsize=1024)
+def _orders(seed: int, source: int, examples: int) -> Callable[[int], np.ndarray]:
+    """From an epoch to the order of one source's examples in it. Only the latest order is kept in memory."""
+
+    def shuffled(epoch: int) -> np.ndarray:
+        order = np.arange(examples, dtype=np.uint32 if examples <= 2**32 else np.int64)
+        np.random.default_rng([seed, epoch, source]).shuffle(order)
+        return order
+
+    return functools.lru_cache(maxsize=1)(shuffled)
 
 
-def global_batch(seed: int, step: int, batch_size: int, examples: int) -> list[tuple[int, int]]:
-    """The (epoch, example) pairs of a step: the next slice of an endless row of shuffled epochs."""
-    positions = [divmod(position, examples) for position in range((step - 1) * batch_size, step * batch_size)]
-    return [(epoch, int(epoch_order(seed, epoch, examples)[index])) for epoch, index in positions]
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Whole numbers in the proportions of `weights`. None of them falls as `total` grows."""
+    counts: list[int] = []
+    for index, weight in enumerate(weights):
+        fraction = weight / sum(weights[index:]) if weight else 0  # of what the earlier ones have left
+        counts.append(round((total - sum(counts)) * fraction))
+    return counts
+
+
+def global_batch(cfg: Flags, step: int, sizes: Sequence[int], one_source: bool = False) -> list[tuple[int, int]]:
+    """The (epoch, example) pairs of a step: the next slice of each source's endless row of shuffled epochs.
+
+    The sources have these `sizes`, and their examples are numbered through. With `one_source` they take turns by step.
+    """
+    unit, batch = cfg.global_batch_size if one_source else 1, []
+    before, after = (apportion(n * cfg.global_batch_size // unit, cfg.train_weights or [1]) for n in (step - 1, step))
+    for source, size in enumerate(sizes):
+        order, first = _orders(cfg.seed, source, size), sum(sizes[:source])
+        for position in range(before[source] * unit, after[source] * unit):
+            epoch, index = divmod(position, size)
+            batch.append((epoch, first + int(order(epoch)[index])))
+    return batch
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

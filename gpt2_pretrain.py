@@ -27,13 +27,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 import common
 from common import Amount, Count, Fraction, Json, Size, World, flag, require, say
-from trainer_io import cache, kernels, models, readers, sample, stored_flags
-from trainer_io.checkpoints import Checkpoints
+from trainer_io import cache, host_weights, kernels, models, readers, sample, splits, stored_flags
+from trainer_io.checkpoints import Checkpoints, distinct_weights, gathered
 from trainer_io.exports import Exports, Metric
 from trainer_io.fields import Columns
 from trainer_io.folders import data_files
@@ -51,6 +52,7 @@ class Config(common.Flags):
     block_size: Size = flag(None, "tokens in a window; by default all of a GPT-2's positions, and else up to 1,024")
     max_epochs: Amount = flag(1.0, "length of the run, where --max_steps is not given")
     micro_batch_size: Size = flag(4, "windows in one forward pass of one rank, for gradient accumulation")
+    strategy: Literal["ddp", "fsdp"] = flag("ddp", "fsdp shards weights, gradients and optimiser state over the ranks")
     optimizer: Literal["adamw", "muon"] = flag("adamw", "muon takes the blocks' matrices, and leaves AdamW the rest")
     lr: float = flag(6e-4, "peak learning rate")
     min_lr: Amount | None = flag(None, "where the cosine ends; by default a tenth of --lr")
@@ -211,7 +213,7 @@ class Batch(NamedTuple):
 
 
 class NextTokenLoss(nn.Module):
-    """The model and its loss as one module, so that DDP sees the output layer used."""
+    """The model and its loss as one module, so that DDP and FSDP see the output layer used."""
 
     def __init__(self, model: Any, world: World, tiled: common.TiledLoss | None, aux_weight: float) -> None:
         super().__init__()
@@ -238,14 +240,17 @@ def batch_backward(wrapped: Any, batches: list[Batch], dropouts: Any, count: int
     Returns this rank's part of the loss, the load-balancing loss and the fraction that AGD's `dropouts` dropped.
     """
     wrapped.zero_grad(set_to_none=False)
-    totals = batches[0].weights.new_zeros(3)
+    is_sharded, totals = isinstance(wrapped, FSDPModule), batches[0].weights.new_zeros(3)
+    module = wrapped if is_sharded else wrapped.module
+    scale = (module.world.size if is_sharded else 1) / count  # FSDP averages over ranks, and we need the sum
     for batch in batches:
         token_weight = scaler.scale(batch.weights / count)[:, None, None]
         for dropout in dropouts:
             dropout.generator.token_weight = token_weight
-        with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last one
+        # DDP sums over ranks in the last micro-batch. FSDP does in each, or every rank would hold the whole gradient.
+        with nullcontext() if is_sharded or batch is batches[-1] else wrapped.no_sync():
             loss, aux_loss = wrapped(batch)
-            scaler.scale((loss + wrapped.module.aux_weight * aux_loss) / count).backward()
+            scaler.scale((loss + module.aux_weight * aux_loss) * scale).backward()
         totals[:2] += torch.stack([loss, aux_loss]).detach()
         if dropouts:
             dropped = torch.stack([dropout.dropped for dropout in dropouts]).mean(0)  # (B,)
@@ -266,30 +271,33 @@ def main() -> None:
 
     world, stop = common.join_ranks(cfg.precision), common.StopFlag()
     checkpoints = Checkpoints(cfg, ("block_size", "optimizer", "dropout_mode"), train_data=train and train.digest)
-    exports = Exports(cfg.output_dir, Metric("valid_loss", "min", valid and valid.digest), checkpoints.progress)
+    exports = Exports(
+        cfg.output_dir, Metric("valid_loss", "min", valid[""].digest if valid else None), checkpoints.progress
+    )
 
     # The generator has an optimiser of its own, at a fixed learning rate. Without AGD its lists are empty.
-    model = build_model(cfg, source, world)
+    module = build_model(cfg, source, world)  # a NextTokenLoss, which --strategy fsdp has sharded
+    model = module.model
     parameters, optimizers = list(model.parameters()), build_optimizers(model, cfg)
     dropouts = install_adversary(model, cfg.dropout, cfg.gen_entropy) if cfg.dropout_mode == "agd" else {}
     gen_parameters = list(nn.ModuleList(dropouts).parameters())
     gen_optimizers = [torch.optim.AdamW(gen_parameters, cfg.gen_lr, fused=True)] if dropouts else []
-    wrapped = wrap(model, source, cfg, world)  # NextTokenLoss, inside DDP
+    wrapped = wrap(module, cfg)  # compiled if that is asked for, and inside DDP unless it is sharded
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
     checkpoints.attach(model, optimizers + gen_optimizers, scaler)  # on a resume, this loads them
 
     def load(step: int) -> list[Batch]:
         """This rank's micro-batches."""
-        indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
+        indices = [index for _, index in common.global_batch(cfg, step, train.sizes)]
         return list(train.micro_batches(indices, world))
 
     start = checkpoints.step
-    log = Log(cfg, world, start, steps, len(train or ()))
+    log = Log(cfg, world, start, steps, train)
     count = cfg.global_batch_size * cfg.block_size  # targets in a step
     max_norm = cfg.max_grad_norm or math.inf
     min_lr = cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr
     if (valid or lambada) and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(wrapped.module, source, valid, lambada, cfg))
+        log.evaluation(start, evaluate(module, source, valid, lambada, cfg))
     batches = load(start + 1) if start < steps else []
     for step in range(start + 1, steps + 1):
         common.seed_step(cfg.seed, step, world.rank)
@@ -305,7 +313,7 @@ def main() -> None:
 
         for optimizer in optimizers + gen_optimizers:
             scaler.unscale_(optimizer)
-        grad_norm = nn.utils.clip_grad_norm_(parameters, max_norm).item()
+        grad_norm = common.whole(nn.utils.clip_grad_norm_(parameters, max_norm)).item()
         gen_grad_norm = nn.utils.clip_grad_norm_(gen_parameters, max_norm).item()
         common.require_finite(step, grad_norm + gen_grad_norm, scaler)
         lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=min_lr, cooldown=cfg.cooldown)
@@ -324,7 +332,7 @@ def main() -> None:
         extras |= {"drop_rate": drop_rate, "gen_grad_norm": gen_grad_norm} if dropouts else {}
         log.train(step, loss=loss, grad_norm=grad_norm, lr=lr, **extras, tokens_per_sample=cfg.block_size)
         if (valid or lambada) and common.due(step, cfg.eval_steps, steps):
-            scores = evaluate(wrapped.module, source, valid, lambada, cfg)
+            scores = evaluate(module, source, valid, lambada, cfg)
             log.evaluation(step, scores)
             if valid and exports.is_best(scores["valid_loss"]):
                 export(model, source, exports, "best", step)
@@ -437,28 +445,30 @@ class Windows:
     Text is tokenised into the cache. Token files stay where they lie, and none is held open.
     """
 
-    def __init__(self, paths: list[str], flag_name: str, source: models.Source, cfg: Config, most: int = 0) -> None:
+    def __init__(self, split: splits.Split, source: models.Source, cfg: Config) -> None:
         self.size, self.micro_batch_size = cfg.block_size, cfg.micro_batch_size
         tokenizer, vocabulary = source.tokenizer, source.config.vocab_size
         # A model that was trained on texts that open with <s> may be useless on a window that does not.
         self.opening = [] if cfg.from_scratch else models.opening_ids(tokenizer)[:1]
 
-        files = data_files(paths, flag_name, (".txt", *TOKEN_FILES), cfg.valid_data)
         columns, found = Columns(cfg.fields, cfg.encoding), Json(layout=[], unknown=0, largest=0)
         key, dtype = ("tokens", models.tokenizer_key(tokenizer), vocabulary), "<u2" if vocabulary <= 2**16 else "<u4"
-        texts = survey(files, columns, source, dtype, found)
-        self.cache = cache.Cache(cfg.cache_dir, files, key, dtype, texts, columns, found)
+        self.files, texts = split.files, survey(split.files, columns, source, dtype, found)
+        self.cache = cache.Cache(cfg.cache_dir, split, key, dtype, [texts], columns, found)
         found = self.cache.counts  # an earlier run may have done the survey
         self.starts = np.cumsum([0, *(length for length, _, _ in found["layout"])])
 
         tokens = self.starts[-1]
-        require(tokens > self.size, f"{flag_name}: {files[0]} has {tokens:,} tokens; add text or lower --block_size")
-        self.kept, self.digest = cache.evenly_spread((tokens - 1) // self.size, most, found["digest"])
+        problem = f"{split.flag}: {self.files[0]} has {tokens:,} tokens"
+        require(tokens > self.size or split.is_part, f"{problem}; add text or lower --block_size")
+        ends = self.starts[np.cumsum([len(files) for files in split.sources])]  # of the sources, in tokens
+        self.sizes = np.diff((ends - 1) // self.size, prepend=0).tolist()  # a window belongs where it ends
+        self.kept, self.digest = cache.evenly_spread((tokens - 1) // self.size, split.most, found["digest"])
         facts = (
             f"{tokens:,} tokens, {found['unknown'] / tokens:.2%} unknown; the largest id is {found['largest']:,}, in a "
             f"vocabulary of {vocabulary:,}; the last {(tokens - 1) % self.size:,} fill no window of {self.size:,}"
         )
-        self.cache.report(flag_name, facts, repr(tokenizer.decode(self.read(0, self.size)[:48])))
+        self.cache.report(facts, repr(tokenizer.decode(self.read(0, min(48, tokens)))))
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -467,7 +477,7 @@ class Windows:
         parts = []
         while count:  # a window may run over the edge of a file
             number = self.starts.searchsorted(start, "right") - 1
-            path, (length, offset, dtype) = self.cache.files[number], self.cache.counts["layout"][number]
+            path, (length, offset, dtype) = self.files[number], self.cache.counts["layout"][number]
             first = start - self.starts[number]
             taken = min(count, length - first)
             if dtype:  # a token file, whose offset is in bytes
@@ -504,15 +514,13 @@ def load_lambada(cfg: Config, source: models.Source) -> cache.Cache:
                 yield from (opening + (context + word)[-room - 1 : -1], word)
 
     key = ("lambada inputs and words", models.tokenizer_key(source.tokenizer), room)
-    return cache.Cache(cfg.cache_dir, files, key, np.int64, passages(), columns, {})
+    return cache.Cache(cfg.cache_dir, splits.Split("--lambada_data", [files]), key, np.int64, [passages()], columns, {})
 
 
-def load_splits(cfg: Config, source: models.Source) -> tuple[Any, ...]:
-    train_paths, valid_paths = sample.data_paths(cfg, "prose", sample.prose())
-    train = None if cfg.only_exports else Windows(train_paths, "--train_data", source, cfg)
-    if train and cfg.train_data:
-        train.cache.columns.require_used()
-    valid = Windows(valid_paths, "--valid_data", source, cfg, cfg.max_valid_samples) if valid_paths else None
+def load_splits(cfg: Config, source: models.Source) -> tuple[Any, dict[str, Windows], cache.Cache | None]:
+    train_split, valid_splits = splits.find(cfg, sample.prose(), (".txt", *TOKEN_FILES), trains=not cfg.only_exports)
+    train = train_split and Windows(train_split, source, cfg)
+    valid = {name: windows for name, split in valid_splits.items() if (windows := Windows(split, source, cfg))}
     return train, valid, load_lambada(cfg, source) if cfg.lambada_data else None
 
 
@@ -529,6 +537,9 @@ def open_source(cfg: Config) -> models.Source:
     if cfg.from_scratch is None:
         cfg.from_scratch = not cfg.model_name_or_path or models.lacks_weights(cfg.model_name_or_path)
     cfg.model_name_or_path = cfg.model_name_or_path or "gpt2"
+    if cfg.strategy == "fsdp":
+        require(cfg.optimizer != "muon", "--optimizer muon needs whole matrices; use adamw, or --strategy ddp")
+        require(cfg.dropout_mode != "agd", "--dropout_mode agd needs whole matrices; use random, or --strategy ddp")
     if cfg.dropout_mode == "none":
         cfg.dropout = 0.0
     source = models.Source(cfg)
@@ -547,10 +558,8 @@ def open_source(cfg: Config) -> models.Source:
     return source
 
 
-def build_model(cfg: Config, source: models.Source, world: World) -> Any:
-    config = source.config
-    kernels.pick_attention(config, world, cfg.from_scratch, cfg.block_size)
-    model = source.load_model(AutoModelForCausalLM)
+def initial_model(cfg: Config, source: models.Source, empty: bool = False) -> Any:
+    config, model = source.config, source.load_model(AutoModelForCausalLM, empty=empty)
     # Nothing is padded here. A padding token's embedding would start at zero and never learn, though it may end texts.
     embedding = model.get_input_embeddings()
     if embedding.padding_idx is not None and cfg.from_scratch:
@@ -560,9 +569,40 @@ def build_model(cfg: Config, source: models.Source, world: World) -> Any:
         for name, weight in model.named_parameters():
             if name.endswith("c_proj.weight"):  # as in the paper; some releases of transformers skip it
                 nn.init.normal_(weight, std=config.initializer_range / math.sqrt(2 * config.n_layer))
+    return model
+
+
+def build_model(cfg: Config, source: models.Source, world: World) -> NextTokenLoss:
+    """Sharded or not, and on any number of ranks, it starts from the same weights."""
+    kernels.pick_attention(source.config, world, cfg.from_scratch, cfg.block_size)
+    is_sharded, host = cfg.strategy == "fsdp", None
+    model = initial_model(cfg, source, empty=True) if is_sharded else initial_model(cfg, source).to(world.device)
     origin = "random" if cfg.from_scratch else "pretrained"
     say(f"{type(model).__name__} with {model.num_parameters():,} parameters, from {origin} weights")
-    return model.to(world.device)
+
+    @common.on_rank_zero
+    def examine() -> bool:
+        nonlocal host
+        if not is_sharded:
+            return _examine(model, source, cfg.block_size)
+        with host_weights.kept_in_files(cfg.cache_dir):
+            host = initial_model(cfg, source)
+        problem = f"{source.name}: its config ties weights that its files do not"
+        require(host.num_parameters() == model.num_parameters(), f"{problem}; set tie_word_embeddings to false")
+        return _examine(host, source, length=2)  # a whole window would be slow on the host
+
+    own_weight = getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", 0))
+    aux_weight = own_weight if cfg.balance_experts else 0
+    is_tiled = examine() and not aux_weight  # only the whole model gives a router's loss
+    tiled = common.TiledLoss(token_losses, world.dtype, cfg.compile) if is_tiled else None
+    module = NextTokenLoss(model, world, tiled, aux_weight)
+    if not cfg.from_scratch:  # trained logits can lie near 1,000, where bf16 goes in steps of 4 or 8
+        kernels.keep_in_fp32(model.get_output_embeddings(), world.device)
+    kernels.skip_needless_masks(model)
+    if is_sharded:
+        common.shard(module, kernels.blocks_of(model), world, cast_inputs=True)
+        host_weights.fill_shards(model, host, world.device)
+    return module
 
 
 def build_optimizers(model: Any, cfg: Config) -> list[torch.optim.Optimizer]:
@@ -572,35 +612,42 @@ def build_optimizers(model: Any, cfg: Config) -> list[torch.optim.Optimizer]:
     return common.adamw_and_muon(model, muon_layers, cfg.weight_decay, betas=(cfg.beta1, cfg.beta2))
 
 
-def wrap(model: Any, source: models.Source, cfg: Config, world: World) -> Any:
-    """Try the model once, choose how its loss is computed, compile it if that is asked for, and replicate it."""
-    own_weight = getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", 0))
-    aux_weight = own_weight if cfg.balance_experts else 0
-    ids = torch.tensor([[1, 2], [1, 3]], device=world.device)
-    with source.trial(model):
-        has_unused_weights = model.config.model_type != "gpt2" and _try_own_loss(model, ids)
-        is_tiled = not aux_weight and _logits_are_the_heads(model, ids)  # only the whole model gives a router's loss
-        model.base_model(ids.new_zeros(1, cfg.block_size), use_cache=False)
-    if not cfg.from_scratch:  # trained logits can lie near 1,000, where bf16 goes in steps of 4 or 8
-        kernels.keep_in_fp32(model.get_output_embeddings(), world.device)
-    kernels.skip_needless_masks(model)
-    if cfg.compile:
-        _compile(model, cfg)
-    tiled = common.TiledLoss(token_losses, world.dtype, cfg.compile) if is_tiled else None
-    return common.replicate(NextTokenLoss(model, world, tiled, aux_weight), world, has_unused_weights)
+def wrap(module: NextTokenLoss, cfg: Config) -> Any:
+    model = module.model
+    has_unused_weights = cfg.strategy == "ddp" and model.config.model_type != "gpt2" and _has_unused_weights(model)
+    parts = [model]
+    if cfg.dropout_mode == "agd":
+        if cfg.gradient_checkpointing:  # a layer records what it dropped, which a graph that recomputes it may not do
+            parts = [part for block in model.transformer.h for part in (block.attn, block.mlp)]
+        parts.append(model.transformer.drop)  # the one dropout layer outside the blocks
+    for part in parts if cfg.compile else ():
+        kernels.compile_blocks(part)
+    return common.replicate(module, module.world, has_unused_weights) if cfg.strategy == "ddp" else module
 
 
-@torch.enable_grad()
-def _try_own_loss(model: Any, ids: Tensor) -> bool:
-    """Refuse a model that looks ahead, or whose own loss is another. Returns whether some weight gets no gradient."""
-    output = model(ids, labels=ids, use_cache=False)
-    name = f"--model_name_or_path: this {type(model).__name__}"
-    first = output.logits[:, 0]  # both rows of `ids` begin alike
-    require((first[0] - first[1]).norm() <= 1e-5 * first.norm(), f"{name} sees later tokens; choose a causal model")
-    is_plain = output.loss.isclose(F.cross_entropy(first, ids[:, 1]), rtol=1e-4)
-    require(is_plain, f"{name} has a loss of its own; turn that off, or choose another model")
+def _has_unused_weights(model: Any) -> bool:
+    logits = model(torch.tensor([[1, 2]], device=model.device), use_cache=False).logits
     trained = [p for p in model.parameters() if p.requires_grad]
-    return None in torch.autograd.grad(output.loss, trained, allow_unused=True)
+    return None in torch.autograd.grad(logits.sum(), trained, allow_unused=True)
+
+
+def _examine(model: Any, source: models.Source, length: int) -> bool:
+    """Refuse a model that cannot run, looks ahead or has another loss. Returns whether its loss can be tiled."""
+    ids, name = (
+        torch.tensor([[1, 2], [1, 3]], device=model.device),
+        f"--model_name_or_path: this {type(model).__name__}",
+    )
+    with source.trial(model):
+        model.base_model(ids.new_zeros(1, length), use_cache=False)
+        if model.config.model_type != "gpt2":
+            output = model(ids, labels=ids, use_cache=False)
+            first = output.logits[:, 0]  # both rows of `ids` begin alike
+            is_causal = (first[0] - first[1]).norm() <= 1e-5 * first.norm()
+            require(is_causal, f"{name} sees later tokens; choose a causal model")
+            is_plain = output.loss.isclose(F.cross_entropy(first, ids[:, 1]), rtol=1e-4)
+            require(is_plain, f"{name} has a loss of its own; turn that off, or choose another model")
+        are_the_heads = _logits_are_the_heads(model, ids)
+    return are_the_heads
 
 
 def _logits_are_the_heads(model: Any, ids: Tensor) -> bool:
@@ -612,16 +659,6 @@ def _logits_are_the_heads(model: Any, ids: Tensor) -> bool:
         are_equal = head.bias is None and model(ids, use_cache=False).logits.equal(F.linear(states, head.weight))
     head.weight /= 1024
     return are_equal
-
-
-def _compile(model: Any, cfg: Config) -> None:
-    parts = [model]
-    if cfg.dropout_mode == "agd":
-        if cfg.gradient_checkpointing:  # a layer records what it dropped, which a graph that recomputes it may not do
-            parts = [part for block in model.transformer.h for part in (block.attn, block.mlp)]
-        parts.append(model.transformer.drop)  # the one dropout layer outside the blocks
-    for part in parts:
-        kernels.compile_blocks(part)
 
 
 # ---------------------------------------------------------------- Evaluation and export
@@ -650,14 +687,14 @@ def _adversary_edge(module: NextTokenLoss, valid: Windows) -> Tensor:
 def lambada_scores(model: Any, passages: cache.Cache, world: World) -> Json:
     """A last word is right if each of its tokens is the likeliest, in fp32, where few tie. Perplexity is per word."""
     totals, count = torch.zeros(2, device=world.device), len(passages) // 2
-    for indices in common.batched(range(world.rank, count, world.size), 8):
+    for indices, weights in common.micro_batches(range(count), 8, world):
         rows = [torch.tensor(passages[2 * index], device=world.device) for index in indices]
         batch_logits = model(nn.utils.rnn.pad_sequence(rows, batch_first=True), use_cache=False).logits
-        for index, row, logits in zip(indices, rows, batch_logits, strict=True):
+        for index, row, logits, weight in zip(indices, rows, batch_logits, weights, strict=True):
             word = row.new_tensor(passages[2 * index + 1])
             logits = logits[: len(row)][-len(word) :]  # those that predict the word
-            totals[0] += F.cross_entropy(logits, word, reduction="sum")
-            totals[1] += logits.argmax(dim=1).equal(word)
+            totals[0] += weight * F.cross_entropy(logits, word, reduction="sum")
+            totals[1] += weight * logits.argmax(dim=1).equal(word)
     dist.all_reduce(totals)
     loss, accuracy = totals / count
     return {"lambada_accuracy": accuracy, "lambada_perplexity": loss.exp()}
@@ -670,29 +707,37 @@ def _sample_text(model: Any, tokenizer: Any) -> str:
     return tokenizer.decode(ids[0, 1:])
 
 
-@torch.no_grad()
-def evaluate(module: NextTokenLoss, source: models.Source, valid: Any, lambada: Any, cfg: Config) -> Json:
-    module.eval()
-    scores: Json = {}
-    if valid:
-        loss = _mean_loss(module, valid)
-        scores = {"valid_loss": loss.item(), "perplexity": loss.exp()}
-    with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
-        if valid and cfg.dropout_mode == "agd":
-            scores["adversary_edge"] = _adversary_edge(module, valid)
-        if lambada:
-            scores |= lambada_scores(module.model, lambada, module.world)
-        torch.manual_seed(cfg.seed)
-        scores["sample"] = _sample_text(module.model, source.tokenizer)
-    module.train()
+def validation_scores(module: NextTokenLoss, valid: Windows) -> Json:
+    loss = _mean_loss(module, valid)
+    return {"valid_loss": loss.item(), "perplexity": loss.exp()}
+
+
+def evaluate(module: NextTokenLoss, source: models.Source, valid: dict[str, Windows], lambada: Any, cfg: Config) -> Json:
+    with common.evaluating(module):
+        scores = splits.named({name: validation_scores(module, valid[name]) for name in valid})
+        with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
+            if valid and cfg.dropout_mode == "agd":
+                scores["adversary_edge"] = _adversary_edge(module, valid[""])
+            if not valid:  # a forward pass of the whole module gathers a sharded model's embeddings for what follows
+                ids = torch.ones(1, 2, dtype=torch.int64, device=module.world.device)
+                module(Batch(ids, ids[:, 0]))
+            if lambada:
+                scores |= lambada_scores(module.model, lambada, module.world)
+            torch.manual_seed(cfg.seed)
+            scores["sample"] = _sample_text(module.model, source.tokenizer)
     return scores
 
 
-@common.on_rank_zero
 def export(model: Any, source: models.Source, exports: Exports, name: str, step: int) -> None:
     """The plain model: AGD's generator stays behind in the checkpoints."""
-    with exports.writing(name, step) as folder:
-        source.export(model, folder, {key: weight for key, weight in model.state_dict().items() if "drop" not in key})
+    weights = gathered({key: weight for key, weight in distinct_weights(model).items() if "drop" not in key})
+
+    @common.on_rank_zero
+    def write() -> None:
+        with exports.writing(name, step) as folder:
+            source.export(model, folder, weights)
+
+    write()
 
 
 if __name__ == "__main__":

@@ -38,11 +38,10 @@ from torch import Tensor, nn
 
 import common
 from common import Amount, Count, Json, Size, World, flag, require, say, to_device
-from trainer_io import cache, disk, fields, kernels, models, sample, stored_flags
+from trainer_io import cache, disk, fields, kernels, models, sample, splits, stored_flags
 from trainer_io.checkpoints import Checkpoints
 from trainer_io.exports import Exports, Metric
 from trainer_io.fields import Columns
-from trainer_io.folders import data_files
 from trainer_io.log import Log, describe
 
 
@@ -228,7 +227,9 @@ def main() -> None:
     steps = count_steps(cfg, train)
     fixed = ("pooling", "q_len", "d_len", "query_prefix", "document_prefix", "lora_rank")
     checkpoints = Checkpoints(cfg, fixed, train_data=train and train.digest)
-    exports = Exports(cfg.output_dir, Metric("ndcg@10", "max", valid and valid.digest), checkpoints.progress)
+    exports = Exports(
+        cfg.output_dir, Metric("ndcg@10", "max", valid[""].digest if valid else None), checkpoints.progress
+    )
 
     # Ranks run different numbers of chunks, so there is no DDP: the loop sums their gradients itself.
     model = build_model(cfg, source, world)
@@ -244,7 +245,7 @@ def main() -> None:
         return batch, make_chunks(batch, cfg, world, model.config)
 
     start = checkpoints.step
-    log = Log(cfg, world, start, steps, len(train or ()))
+    log = Log(cfg, world, start, steps, train)
     if valid and (start == 0 or steps == 0):
         log.evaluation(start, evaluate(model, valid, cfg, world))
     if start < steps:
@@ -292,6 +293,9 @@ def check_flags(cfg: Config) -> None:
     is_usable = len(cfg.chunk_sizes) <= 2 and (min(cfg.chunk_sizes) > 0 or set(cfg.chunk_sizes) == {-1})
     require(is_usable, "--chunk_sizes takes one positive number, two (queries and documents), or -1 for no cache")
     require(not (cfg.lora_rank and cfg.from_scratch), "--lora_rank needs trained weights; leave out --from_scratch")
+    cure = "score on it with run/search.py --beir, or make rows to train on with run/mine.py --beir"
+    for path in cfg.train_data + cfg.valid_data:
+        require(not Path(path, "qrels").expanduser().is_dir(), f"{path} is a BEIR folder; {cure}")
 
 
 def count_steps(cfg: Config, train: cache.Cache) -> int:
@@ -353,7 +357,8 @@ def collate(rows: list[Row], drawn: list[list[int]]) -> Batch:
 
 def training_batch(data: cache.Cache, step: int, cfg: Config) -> Batch:
     """Each row gives one of its positives, and up to --num_negatives of its negatives."""
-    rows = [Row(data[index]) for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(data))]
+    # In-batch negatives from another task would be too easy, so a batch comes from one source of a mixture.
+    rows = [Row(data[index]) for _, index in common.global_batch(cfg, step, data.sizes, one_source=True)]
     rng, drawn = np.random.default_rng([cfg.seed, step, 1]), []
     for row in rows:
         positive = row.positives[rng.integers(len(row.positives))]
@@ -410,13 +415,6 @@ NO_MATCH = re.compile(r"(?i)\s*(-?0(\.0*)?|-1(\.0*)?|false|no)\s*")
 DOCUMENT_ID = re.compile(r"(?i)[a-z_:#-]*\d[\d_-]*|[\da-f-]{24,}")  # such as 1017, D12, doc-7 or a hash
 LIST_OF_IDS = re.compile(r"""(?a)[][,'"\s]*((?=[^][,'"\s]*\d)[\w.:/#-]+([][,'"\s]+|$))*""")  # words with a digit
 Pair = tuple[str, list[str], list[str]]  # a row's query, positives and negatives
-
-
-def pair_files(paths: list[str], flag_name: str, valid_paths: Sequence[str] = ()) -> list[Path]:
-    cure = "score on it with run/search.py --beir, or make rows to train on with run/mine.py --beir"
-    for path in (*paths, *valid_paths):
-        require(not Path(path, "qrels").expanduser().is_dir(), f"{path} is a BEIR folder; {cure}")
-    return data_files(paths, flag_name, (), valid_paths)
 
 
 def refuse_false_positives(rows: Iterable[fields.Row], path: Path, is_named: bool) -> None:
@@ -489,19 +487,20 @@ def pack_rows(pairs: Iterable[Pair], source: "Source", cfg: Config, counts: Coun
             yield np.concatenate([[len(positives), len(parts)], bounds, *parts])
 
 
-def load_data(files: list[Path], flag_name: str, source: "Source", cfg: Config) -> cache.Cache:
+def load_data(split: splits.Split, source: "Source", cfg: Config) -> cache.Cache:
     tokenizer, columns, counts = source.tokenizer, Columns(cfg.fields, cfg.encoding, ROLES), Counter[str]()
     shaping = cfg.q_len, cfg.d_len, cfg.query_prefix, cfg.document_prefix, tokenizer.truncation_side
-    rows = pack_rows(read_pairs(files, columns, cfg), source, cfg, counts)
+    rows = (pack_rows(read_pairs(files, columns, cfg), source, cfg, counts) for files in split.sources)
     key = models.tokenizer_key(tokenizer), shaping
-    data = cache.Cache(cfg.cache_dir, files, key, np.int32, rows, columns, counts)
-    require(data, f"{flag_name}: {files[0]} holds no row with a query and a positive")
+    data = cache.Cache(cfg.cache_dir, split, key, np.int32, rows, columns, counts)
+    require(data, f"{split.flag}: {split.files[0]} holds no row with a query and a positive")
     counts, first = data.counts, Row(data[0])  # an earlier run may have done the counting
     cut = " and ".join(f"{counts[f'cut {kind}'] / counts[kind]:.1%} of {kind}" for kind in ("queries", "passages"))
     unknown = counts["unknown"] / counts["tokens"]
     facts = f"{len(data):,} rows; {cut} reach the length limit; {unknown:.2%} unknown tokens"
     shown = zip(ROLES, [0, 1, *first.negatives], strict=False)
-    data.report(flag_name, facts, ", ".join(f"{role} {tokenizer.decode(first.text(n)[1][:32])!r}" for role, n in shown))
+    data.report(facts, ", ".join(f"{role} {tokenizer.decode(first.text(n)[1][:32])!r}" for role, n in shown))
+    data.thin_out()
     return data
 
 
@@ -514,17 +513,9 @@ def sample_pairs() -> Iterator[dict[str, str]]:
             yield {"query": summary, "positive": ast.unparse(node)}
 
 
-def load_splits(cfg: Config, source: "Source") -> tuple[Any, Any]:
-    train_paths, valid_paths = sample.data_paths(cfg, "docstrings and their functions", sample_pairs())
-    train = valid = None
-    if not cfg.only_exports:
-        train = load_data(pair_files(train_paths, "--train_data", valid_paths), "--train_data", source, cfg)
-        if cfg.train_data:
-            train.columns.require_used()
-    if valid_paths:
-        valid = load_data(pair_files(valid_paths, "--valid_data"), "--valid_data", source, cfg)
-        valid.keep(cfg.max_valid_samples)
-    return train, valid
+def load_splits(cfg: Config, source: "Source") -> tuple[Any, dict[str, cache.Cache]]:
+    train, valid = splits.find(cfg, sample_pairs(), (), trains=not cfg.only_exports)
+    return train and load_data(train, source, cfg), {name: load_data(valid[name], source, cfg) for name in valid}
 
 
 # ---------------------------------------------------------------- The model
@@ -763,18 +754,21 @@ def mean_metrics(table: Tensor, batch: Batch, cfg: Config, world: World) -> dict
     return dict(zip(names, means.tolist(), strict=True))
 
 
-@torch.no_grad()
-def evaluate(model: Any, data: cache.Cache, cfg: Config, world: World) -> dict[str, float]:
+def validation_scores(model: Any, data: cache.Cache, cfg: Config, world: World) -> dict[str, float]:
     batch = evaluation_batch(data)
     chunks = make_chunks(batch, cfg, world, model.config)
-    model.eval()
     embeddings = torch.cat([embed(model, cfg.pooling, world.dtype, chunk) for chunk in chunks])
-    model.train()
     table = gather(embeddings, torch.cat([chunk.indices for chunk in chunks]), batch)
     scores = mean_metrics(table, batch, cfg, world)
     for width in cfg.matryoshka_dims:
         scores[f"ndcg@10_dim{width}"] = mean_metrics(table[:, :width], batch, cfg, world)["ndcg@10"]
     return scores
+
+
+def evaluate(model: Any, valid: dict[str, cache.Cache], cfg: Config, world: World) -> Json:
+    """Each set is ranked among its own passages."""
+    with common.evaluating(model):
+        return splits.named({name: validation_scores(model, valid[name], cfg, world) for name in valid})
 
 
 @torch.no_grad()

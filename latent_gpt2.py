@@ -44,11 +44,10 @@ from transformers import AutoModel, DynamicCache
 
 import common
 from common import Amount, Count, Fraction, Json, Size, World, flag, require, say
-from trainer_io import FORMAT, cache, disk, kernels, models, readers, sample, stored_flags
+from trainer_io import FORMAT, cache, disk, kernels, models, readers, sample, splits, stored_flags
 from trainer_io.checkpoints import Checkpoints
 from trainer_io.exports import Exports, Metric
 from trainer_io.fields import Columns
-from trainer_io.folders import data_files
 from trainer_io.log import Log
 
 
@@ -287,7 +286,7 @@ def main() -> None:
 
     world = common.join_ranks(cfg.precision, tf32=cfg.head != "mixture")  # TF32 would blur that head's sums
     stop, checkpoints = common.StopFlag(), open_checkpoints(cfg, renderer, train)
-    metric = Metric("valid_loss", "min", valid.digest) if valid else Metric("avg_train_loss", "min", None)
+    metric = Metric("valid_loss", "min", valid[""].digest) if valid else Metric("avg_train_loss", "min", None)
     exports = Exports(cfg.output_dir, metric, checkpoints.progress)
     alphabet = remember_alphabet(checkpoints.progress, saved, train)
     recent_losses = checkpoints.progress.setdefault("recent_losses", [])  # without validation, these choose best/
@@ -303,15 +302,15 @@ def main() -> None:
 
     def load(step: int) -> tuple[list[Batch], int]:
         """This rank's micro-batches, and the number of targets in the global batch."""
-        indices = [index for _, index in common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))]
+        indices = [index for _, index in common.global_batch(cfg, step, train.sizes)]
         mine = common.micro_batches(indices, cfg.micro_batch_size, world)
         batches = draw_map(lambda part: Batch(*train.draw(part[0]), weights=part[1]), mine)
         return list(batches), sum(train.record(index).patches - cfg.first_target for index in indices)
 
     start, steps = checkpoints.step, cfg.max_steps
-    log = Log(cfg, world, start, steps, len(train or ()), cfg.exp_type)
+    log = Log(cfg, world, start, steps, train, cfg.exp_type)
     if valid and (start == 0 or steps == 0):
-        log.evaluation(start, evaluate(model, train or valid, valid, start, cfg, world))
+        log.evaluation(start, evaluate(model, train or valid[""], valid, start, cfg, world))
     batches, count = load(start + 1) if start < steps else ([], 0)
     for step in range(start + 1, steps + 1):
         common.seed_step(cfg.seed, step, world.rank)
@@ -664,7 +663,7 @@ class Record(NamedTuple):
     """What it takes to draw a strip again."""
 
     skip: int  # bytes of the first glyphs that lie before the strip
-    patches: int  # only the corpus's last strip is short
+    patches: int  # only a source's last strip is short
     text: str
 
 
@@ -691,14 +690,18 @@ def pack(texts: Iterable[str], renderer: Renderer, length: int) -> Iterator[Reco
 class Strips(cache.Cache):
     """A corpus as strips of --max_seq_length patches. A record is stored as two int32, then UTF-8."""
 
-    def __init__(self, files: list[Path], renderer: Renderer, cfg: Config) -> None:
+    def __init__(self, split: splits.Split, renderer: Renderer, cfg: Config) -> None:
         self.renderer, self.length = renderer, cfg.max_seq_length
         columns, counts = Columns(cfg.fields, cfg.encoding), Json(characters=Counter(), words=Counter())
-        parts = pack(tallied(map(renderer.visible, corpus_text(files, columns)), **counts), renderer, self.length)
-        records = (bytearray(struct.pack("ii", skip, patches) + text.encode()) for skip, patches, text in parts)
+
+        def stored(files: list[Path]) -> Iterator[bytearray]:
+            texts = tallied(map(renderer.visible, corpus_text(files, columns)), **counts)
+            for skip, patches, text in pack(texts, renderer, self.length):
+                yield bytearray(struct.pack("ii", skip, patches) + text.encode())
+
         key = ("strips", renderer, renderer.pinned, self.length, Image.__version__, features.check("raqm"))
-        super().__init__(cfg.cache_dir, files, key, np.uint8, records, columns, counts)
-        require(len(self), f"{files[0]} holds no text")
+        super().__init__(cfg.cache_dir, split, key, np.uint8, map(stored, split.sources), columns, counts)
+        require(len(self), f"{split.files[0]} holds no text")
         by_frequency = Counter(self.counts["characters"]).most_common()
         self.characters, self.words = Counter(dict(by_frequency)), self.counts["words"]
         self.missing = renderer.missing(self.characters)
@@ -730,32 +733,28 @@ class Strips(cache.Cache):
         return torch.from_numpy(strips[is_text]) / 255
 
 
-def load_strips(paths: list[str], flag_name: str, held_out: list[str], renderer: Renderer, cfg: Config) -> Strips:
+def load_strips(split: splits.Split, renderer: Renderer, cfg: Config) -> Strips:
     """Report how the text was read, and refuse it if it cannot be drawn."""
-    strips = Strips(data_files(paths, flag_name, valid_data=held_out), renderer, cfg)
+    strips, most = Strips(split, renderer, cfg), 1 if split.is_part else cfg.max_missing_share
     lacking = strips.fraction(strips.missing)
     named = ", ".join(f"{c!r} x {strips.characters[c]:,}" for c in strips.missing[:10]) or "none"
     facts = f"{strips.characters.total():,} characters, of which the font lacks {lacking:.2%} ({named})"
-    require(lacking <= cfg.max_missing_share, f"{flag_name}: {facts}; give a new model a --font_file that has them")
-    is_shaped = not cfg.monospace and strips.fraction(filter(needs_shaping, strips.characters)) > cfg.max_missing_share
-    require(features.check("raqm") or not is_shaped, f"{flag_name}: Pillow cannot shape this script; install FriBiDi")
-    strips.report(flag_name, f"{facts}, in strips of {strips.length} patches", repr(strips.record(0).text[:200]))
+    require(lacking <= most, f"{split.flag}: {facts}; give a new model a --font_file that has them")
+    is_shaped = not cfg.monospace and strips.fraction(filter(needs_shaping, strips.characters)) > most
+    require(features.check("raqm") or not is_shaped, f"{split.flag}: Pillow cannot shape this script; install FriBiDi")
+    strips.report(f"{facts}, in strips of {strips.length} patches", repr(strips.record(0).text[:200]))
+    strips.thin_out()
     return strips
 
 
-def load_splits(cfg: Config, renderer: Renderer) -> tuple[Any, Any]:
-    train_paths, valid_paths = sample.data_paths(cfg, "prose", sample.prose())
-    train = valid = None
-    if cfg.only_exports and not all(map(os.path.exists, train_paths)):
+def load_splits(cfg: Config, renderer: Renderer) -> tuple[Any, dict[str, Strips]]:
+    is_gone = cfg.only_exports and not all(map(os.path.exists, cfg.train_data))
+    if is_gone:
         say("notice: --train_data is gone, so any baselines and real words are those of --valid_data")
-    else:
-        train = load_strips(train_paths, "--train_data", valid_paths, renderer, cfg)
-        if cfg.train_data:
-            train.columns.require_used()
-    if valid_paths:
-        valid = load_strips(valid_paths, "--valid_data", [], renderer, cfg)
-        valid.keep(cfg.max_valid_samples)
-    return train, valid
+    train, valid = splits.find(cfg, sample.prose(), (".txt",), trains=not is_gone)
+    return train and load_strips(train, renderer, cfg), {
+        name: load_strips(valid[name], renderer, cfg) for name in valid
+    }
 
 
 # ---------------------------------------------------------------- Saved models
@@ -1055,22 +1054,20 @@ def continuations(model: Any, strips: Tensor, reader: Any, words: Json, cfg: Con
     return {**writing_scores(texts, words), "sample": texts[0]}, sections
 
 
-@torch.no_grad()
-def evaluate(model: Any, train: Strips, valid: Any, step: int, cfg: Config, world: World) -> Json:
+def evaluate(model: Any, train: Strips, valid: dict[str, Strips], step: int, cfg: Config, world: World) -> Json:
     """Scores, and a picture that is also saved. Without validation data there is no loss, and `train` gives prompts."""
-    model.eval()
-    scores = validation_scores(model, train, valid, cfg, world) if valid else {}
-    shown = valid or train
+    shown = valid.get("", train)
     reader = build_reader(train.renderer, train.alphabet + shown.alphabet + "".join(train.renderer.pinned))
     drawn, is_text = shown.draw(range(0, len(shown), math.ceil(len(shown) / 32)))
     strips = common.to_device(drawn, world.device) / 255
     torch.manual_seed(cfg.seed)
-    with torch.compiler.set_stance("force_eager"):  # these shapes are not worth compiling for
-        if cfg.stage:
-            more, sections = continuations(model, strips, reader, train.words, cfg)
-        else:
-            more, sections = reconstructions(model, strips[is_text], reader, cfg)
-    model.train()
+    with common.evaluating(model):
+        scores = splits.named({name: validation_scores(model, train, valid[name], cfg, world) for name in valid})
+        with torch.compiler.set_stance("force_eager"):  # these shapes are not worth compiling for
+            if cfg.stage:
+                more, sections = continuations(model, strips, reader, train.words, cfg)
+            else:
+                more, sections = reconstructions(model, strips[is_text], reader, cfg)
     path = Path(cfg.output_dir, f"pictures/step_{step:06d}.png")
     return scores | more | {"picture": common.on_rank_zero(save_picture)(sections, path, cfg.pixels_per_patch)}
 

@@ -21,7 +21,6 @@ import socket
 import subprocess
 import sys
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -34,18 +33,16 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM, ByT5Tokenizer
 
 import common
 from common import Amount, Count, Fraction, Json, Size, World, flag, require, say
-from trainer_io import cache, disk, kernels, models, readers, sample, stored_flags
+from trainer_io import cache, disk, kernels, models, readers, sample, splits, stored_flags
 from trainer_io.checkpoints import Checkpoints, distinct_weights, gathered
 from trainer_io.exports import Exports, Metric
 from trainer_io.fields import Columns, Row
-from trainer_io.folders import data_files
 from trainer_io.log import Log
 
 
@@ -254,7 +251,7 @@ def main() -> None:
     world, stop = common.join_ranks(cfg.precision), common.StopFlag()
     fixed = ("optimizer", "training_objective", "source_max_token_len", "corruption_rate", "mean_span_length")
     checkpoints = Checkpoints(cfg, fixed, train_data=train and train.digest)
-    metric = pick_metric(cfg, valid)
+    metric = pick_metric(cfg, valid.get(""))
     exports = Exports(cfg.output_dir, metric, checkpoints.progress)
     ranking = restored_ranking(metric, checkpoints.progress)  # each epoch's score, for --patience and --save_top_k
     epoch_losses = checkpoints.progress.setdefault("epoch_losses", [])  # of the epoch under way
@@ -269,7 +266,7 @@ def main() -> None:
 
     def draw(step: int) -> list[Pair]:
         """The global batch. The epoch is in the seed, so each epoch masks other spans."""
-        drawn = common.global_batch(cfg.seed, step, cfg.global_batch_size, len(train))
+        drawn = common.global_batch(cfg, step, train.sizes)
         return [make_pair(train, index, (cfg.seed, epoch)) for epoch, index in drawn]
 
     def load(step: int) -> list[Batch]:
@@ -289,7 +286,7 @@ def main() -> None:
     def epochs_after(step: int) -> int:
         return step * cfg.global_batch_size // len(train)
 
-    log = Log(cfg, world, step, steps, len(train or ()))
+    log = Log(cfg, world, step, steps, train)
     if steps and cfg.save_top_k == -1:
         gigabytes = min(steps, epochs_after(steps)) * 4 * model.num_parameters() / 1e9
         say(f"--save_top_k -1 keeps every epoch's weights, which take up to {gigabytes:,.3g} GB of disk")
@@ -305,7 +302,7 @@ def main() -> None:
         dist.all_reduce(loss)
         batches = load(step + 1)  # the device is still busy, and the host first waits for it at .item()
 
-        grad_norm = whole(nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)).item()
+        grad_norm = common.whole(nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)).item()
         common.require_finite(step, grad_norm, scaler)
         lr = common.learning_rate(step, steps, cfg.warmup, peak=cfg.lr, floor=min_lr)
         for group in optimizer.param_groups:
@@ -498,7 +495,7 @@ def pack(texts: Iterator[Record], source: models.Source, window: int, cfg: Confi
 class Corpus(cache.Cache):
     """The examples of `pack`, and what `make_pair` needs for them."""
 
-    def __init__(self, files: list[Path], flag_name: str, source: models.Source, cfg: Config) -> None:
+    def __init__(self, split: splits.Split, source: models.Source, cfg: Config) -> None:
         tokenizer, limits = source.tokenizer, (cfg.source_max_token_len, cfg.target_max_token_len)
         self.cfg, self.eos, self.unk = cfg, tokenizer.eos_token_id, models.unknown_id(tokenizer)
         window = max(limits)
@@ -507,15 +504,15 @@ class Corpus(cache.Cache):
             self.sentinels = window_sentinels(tokenizer, window, cfg)
         counts, columns = Counter[str](), Columns(cfg.fields, cfg.encoding, ROLES)
         key = models.tokenizer_key(tokenizer), window, limits, cfg.question_marker, cfg.answer_marker, cfg.paragraphs
-        examples = pack(records(files, columns, cfg), source, window, cfg, counts)
-        super().__init__(cfg.cache_dir, files, key, np.int32, examples, columns, counts)
+        examples = (pack(records(files, columns, cfg), source, window, cfg, counts) for files in split.sources)
+        super().__init__(cfg.cache_dir, split, key, np.int32, examples, columns, counts)
         counts = self.counts  # an earlier run may have done the counting
-        require(counts["tokens"], f"{flag_name}: {files[0]} holds no text, and no row with a target")
+        require(counts["tokens"], f"{split.flag}: {split.files[0]} holds no text, and no row with a target")
         unknown = counts["unknown"] / counts["tokens"]
         in_targets = counts["target_unknown"] / max(1, counts["target_tokens"])
         require(
-            cfg.is_resuming or max(unknown, in_targets) <= cfg.max_unk_share,
-            f"{flag_name}: {unknown:.1%} of the tokens are out of vocabulary (<unk>), and {in_targets:.1%} in targets; "
+            cfg.is_resuming or split.is_part or max(unknown, in_targets) <= cfg.max_unk_share,
+            f"{split.flag}: {unknown:.1%} of tokens are out of vocabulary (<unk>), and {in_targets:.1%} in targets; "
             "use a model for this language, or raise --max_unk_share",
         )
         facts = (
@@ -524,30 +521,19 @@ class Corpus(cache.Cache):
             f"sources and {counts['cut_targets']:,} targets truncated"
         )
         inputs, target = (tokenizer.decode(ids[:32]) for ids in make_pair(self, 0))
-        self.report(flag_name, facts, f"source {inputs!r}, target {target!r}")
+        self.report(facts, f"source {inputs!r}, target {target!r}")
+        self.thin_out()
 
     def is_supervised(self) -> np.ndarray:
         """For each example."""
         return self.values[self.offsets[:-1]] > 0
 
 
-def load_splits(cfg: Config, source: models.Source) -> tuple[Any, Corpus | None]:
-    def load(paths: list[str], flag_name: str) -> Corpus:
-        return Corpus(data_files(paths, flag_name, valid_data=valid_paths), flag_name, source, cfg)
-
+def load_splits(cfg: Config, source: models.Source) -> tuple[Any, dict[str, Corpus]]:
     if cfg.num_workers is not None:
         os.environ["RAYON_NUM_THREADS"] = str(max(1, cfg.num_workers))  # the tokenizers library's pool
-    train_paths, valid_paths = sample.data_paths(cfg, "prose", sample.prose())
-    train = None if cfg.only_exports else load(train_paths, "--train_data")
-    if train and cfg.train_data:
-        train.columns.require_used()
-    if not valid_paths:
-        return train, None
-    valid = load(valid_paths, "--valid_data")
-    valid.keep(cfg.max_valid_samples)
-    can_match = cfg.monitor != "exact_match" or valid.is_supervised().any()
-    require(can_match, "--monitor exact_match needs supervised rows among the validation examples")
-    return train, valid
+    train, valid = splits.find(cfg, sample.prose(), (".txt",), trains=not cfg.only_exports)
+    return train and Corpus(train, source, cfg), {name: Corpus(valid[name], source, cfg) for name in valid}
 
 
 def collate(pairs: list[Pair], size: int, world: World) -> list[Batch]:
@@ -622,17 +608,6 @@ def use_fast_layers(t5: Any, cfg: Config, world: World) -> None:
             t5.set_submodule(name, fused)
 
 
-def shard(module: nn.Module, blocks: Sequence[nn.Module], world: World) -> Any:
-    """Split weights, gradients and optimiser state over the ranks. Each of `blocks` is gathered only while it runs."""
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # blocks return a view, the bias; nothing writes to it
-    mesh = dist.init_device_mesh(world.device.type, (world.size,))
-    # Gather blocks in the compute precision: a copy made by autocast would stay whole until the backward pass.
-    policy = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for block in blocks:
-        fully_shard(block, mesh=mesh, mp_policy=policy)
-    return fully_shard(module, mesh=mesh)
-
-
 def wrap(t5: Any, cfg: Config, world: World) -> Any:
     """The model with its loss, compiled if that is asked for, and replicated or sharded."""
     use_fast_layers(t5, cfg, world)
@@ -640,7 +615,7 @@ def wrap(t5: Any, cfg: Config, world: World) -> Any:
         kernels.compile_blocks(t5, dynamic=True)
     module = Seq2SeqLoss(t5, world)
     if cfg.strategy != "ddp":
-        return shard(module, [*t5.encoder.block, *t5.decoder.block], world)
+        return common.shard(module, kernels.blocks_of(t5), world, cast_inputs=False)
     wrapped = common.replicate(module.to(world.device), world)
     if world.device.type == "cpu" and t5.lm_head.weight is not t5.shared.weight:
         # A micro-batch adds to its own tokens' rows alone; filling mT5's table for each takes a tenth of a CPU's step.
@@ -692,15 +667,10 @@ def build_optimizer(parameters: list[Tensor], cfg: Config) -> torch.optim.Optimi
     return torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """Under FSDP, each rank holds only its part of a norm."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
 @torch.no_grad()
 def scale_lr_by_rms(groups: list[Json]) -> None:
     """nanoT5's finding: T5's tensors differ so in size that Adam suits it only with steps in proportion to each."""
-    norms = whole(torch.stack([group["params"][0].norm() for group in groups])).tolist()
+    norms = common.whole(torch.stack([group["params"][0].norm() for group in groups])).tolist()
     for group, norm in zip(groups, norms, strict=True):
         group["lr"] *= max(1e-3, norm / math.sqrt(group["params"][0].numel()))
 
@@ -723,14 +693,11 @@ def _sums(wrapped: nn.Module, valid: Corpus, chosen: np.ndarray, world: World) -
     return totals.tolist()
 
 
-@torch.no_grad()
-def evaluate(wrapped: nn.Module, valid: Corpus, world: World) -> Json:
+def validation_scores(wrapped: nn.Module, valid: Corpus, world: World) -> Json:
     """The masks depend on the example alone, so that all evaluations of all runs compare."""
     is_supervised = valid.is_supervised()
-    wrapped.eval()
     span_loss, span_hits, span_tokens, _ = _sums(wrapped, valid, ~is_supervised, world)
     row_loss, row_hits, row_tokens, matches = _sums(wrapped, valid, is_supervised, world)
-    wrapped.train()
     tokens = span_tokens + row_tokens
     scores = {"valid_loss": (span_loss + row_loss) / tokens, "valid_accuracy": (span_hits + row_hits) / tokens}
     if span_tokens and row_tokens:
@@ -740,16 +707,17 @@ def evaluate(wrapped: nn.Module, valid: Corpus, world: World) -> Json:
     return scores
 
 
-@torch.no_grad()
+def evaluate(wrapped: nn.Module, valid: dict[str, Corpus], world: World) -> Json:
+    with common.evaluating(wrapped):
+        return splits.named({name: validation_scores(wrapped, valid[name], world) for name in valid})
+
+
 def show_example(wrapped: nn.Module, pair: Pair, tokenizer: Any, world: World) -> None:
     """The prediction is of each target token from the true ones before it."""
-    _, likeliest = wrapped.eval()(*collate([pair], 1, world))
-    wrapped.train()
-    for name, ids in {
-        "source": pair[0],
-        "target": pair[1],
-        "prediction": likeliest[likeliest < len(tokenizer)],
-    }.items():
+    with common.evaluating(wrapped):
+        _, likeliest = wrapped(*collate([pair], 1, world))
+    prediction = likeliest[likeliest < len(tokenizer)]
+    for name, ids in (("source", pair[0]), ("target", pair[1]), ("prediction", prediction)):
         say(f"{name:>10}: {tokenizer.decode(ids)!r}")
 
 
@@ -778,6 +746,8 @@ def keep_epoch(epoch: int, ranking: dict[int, float], save: Callable[[str], None
 
 def pick_metric(cfg: Config, valid: Corpus | None) -> Metric:
     name = cfg.monitor or ("valid_loss" if valid else "avg_train_loss")
+    can_match = name != "exact_match" or not valid or valid.is_supervised().any()
+    require(can_match, "--monitor exact_match needs supervised rows among the validation examples")
     mode = cfg.mode or ("min" if name.endswith("loss") else "max")
     return Metric(name, mode, valid.digest if valid and name != "avg_train_loss" else None)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import BertConfig, GPT2Config, MT5Config, PreTrainedTokenizerFast
+from transformers import BertConfig, GPT2Config, LlamaConfig, MT5Config, PreTrainedTokenizerFast
 
 TINY = bool(os.environ.get("TINY"))  # a rehearsal, whose figures mean nothing
 # The models of the recipes in run/, which are known here with no network.
@@ -14,6 +14,7 @@ SHAPES = {
     "bert-base-uncased": BertConfig(),
     "gpt2": GPT2Config(),
     "gpt2-medium": GPT2Config(n_embd=1024, n_layer=24, n_head=16),
+    "meta-llama/Llama-2-7b-hf": LlamaConfig(max_position_embeddings=4096),
     "google/mt5-large": MT5Config(d_model=1024, d_ff=2816, num_layers=24, num_decoder_layers=24, num_heads=16),
 }
 WORDS = 30_000  # of a tokenizer; a model's table may have more rows

@@ -132,7 +132,7 @@ def read_beir(folder: Path, split: str, encoding: str) -> Task:
 def read_pairs(cfg: grad_cache.Config) -> Task:
     """The trainer's files as a task: all their passages are the corpus, and a text is its own id."""
     flag_name = "--train_data" if cfg.train_data else "--valid_data"
-    files = grad_cache.pair_files(cfg.train_data or cfg.valid_data, flag_name)
+    files = data_files(cfg.train_data or cfg.valid_data, flag_name, ())
     columns = Columns(cfg.fields, cfg.encoding, grad_cache.ROLES)
     passages: dict[str, str] = {}
     grades: dict[str, dict[str, int]] = defaultdict(dict)

@@ -21,17 +21,8 @@ source "$repo/run/requeue.sh"
 source "$repo/run/signals.sh"
 export HF_HUB_OFFLINE=1 TRANSFORMERS_OFFLINE=1 HF_DATASETS_OFFLINE=1 WANDB_DISABLED=${WANDB_DISABLED:-True}
 
-# The port is the job's own, so that two jobs on one head node do not meet.
-head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-address=$(scontrol show node "$head" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
-port=$((20000 + SLURM_JOB_ID % 10000))
-
-# SLURM numbers the nodes, and node 0 is the host. A c10d rendezvous would guess the host from the address, and where
-# that is not the node's own name, none would take the role.
-# shellcheck disable=SC2016 # each node expands it
-srun_and_requeue "$output" bash -c 'exec torchrun --node-rank="$SLURM_NODEID" "$@"' torchrun \
-    --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$ranks" --master-addr="$address" --master-port="$port" \
-    -- "$repo/latent_gpt2.py" --resume --output_dir "$output" --exp_type 24D_gpt2_1 --stage 1 --seed 42 \
+torchrun_and_requeue "$output" "$ranks" \
+    "$repo/latent_gpt2.py" --resume --output_dir "$output" --exp_type 24D_gpt2_1 --stage 1 --seed 42 \
     --backbone_path "$models/gpt2" --dataset_paths "$data/enwiki" "$data/bookcorpus" \
     --render_path "$models/pixel-base" --font_file "${FONT_FILE:-GoNotoCurrent.ttf}" --dpi 180 --pixels_per_patch 24 \
     --head plain --optim AdamW --lr 1.5e-4 --beta1 0.99 --beta2 0.999 --decay 0.05 \

@@ -1,77 +1,64 @@
 """Prepare data once, then map it into memory."""
 
-import fcntl
-import hashlib
 import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from common import T, or_fail, say
+from common import Json, T, or_fail, say
 from trainer_io import FORMAT
-from trainer_io.disk import atomic_folder, file_digest, read_json, update_json
+from trainer_io.disk import atomic_folder, cache_entry, file_digest, read_json, update_json
 from trainer_io.fields import Columns
-
-
-@contextmanager
-def cache_entry(cache_dir: str, key: object) -> Iterator[Path]:
-    """Hold the lock of the cache folder for `key`: the first process to come builds it, and the others wait."""
-    folder = Path(cache_dir).expanduser() / hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:24]
-    if folder.exists():  # then it is complete, and needs neither a lock nor the right to write
-        yield folder
-        return
-    with or_fail(OSError, f"--cache_dir {cache_dir}", "choose a folder that can be written and locked"):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = folder.with_suffix(".lock").open("w")
-        fcntl.lockf(lock, fcntl.LOCK_EX)
-    with lock:
-        yield folder
+from trainer_io.splits import Split
 
 
 class Cache:
     """Arrays of different lengths, end to end in one memory-mapped file. `digest` names the content.
 
-    `arrays` is a generator, and runs only if no cache exists for these files and this `key` (all else that decides its
-    output). What it leaves in `columns` and `counts` is stored too.
+    `arrays` has a generator for each source of `split`. They run only if no cache exists for these files and this `key`
+    (all else that decides their output). What they leave in `columns` and `counts` is stored too.
     """
 
     def __init__(
-        self, cache_dir: str, files: list[Path], key: Any, dtype: Any, arrays: Iterable, columns: Columns, counts: Any
+        self, cache_dir: str, split: Split, key: Any, dtype: Any, arrays: Iterable, columns: Columns, counts: Any
     ) -> None:
-        parts = [part for file in files for part in (sorted(file.iterdir()) if file.is_dir() else [file])]
+        parts = [part for file in split.files for part in (sorted(file.iterdir()) if file.is_dir() else [file])]
         stamps = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
-        with cache_entry(cache_dir, (stamps, columns.encoding, columns.entries, key)) as folder:
+        with cache_entry(
+            cache_dir, (stamps, [*map(len, split.sources)], columns.encoding, columns.entries, key)
+        ) as folder:
             if not folder.exists():
-                say(f"preparing the data that begins with {files[0]}")
+                say(f"preparing the data that begins with {split.files[0]}")
                 with atomic_folder(folder) as scratch:
-                    digests = _write(scratch, (np.asarray(array, dtype) for array in arrays))
-                    about = {"format": FORMAT, "digests": digests, "counts": counts}
+                    about = {"format": FORMAT, **_write(scratch, arrays, dtype), "counts": counts}
                     update_json(scratch / "about.json", about | {"found": columns.found, "skipped": columns.skipped})
         with or_fail((OSError, ValueError, KeyError), f"the cache {folder} is damaged", "delete it"):
             about = read_json(folder / "about.json")
             self.offsets = _mapped(folder / "offsets", np.int64, about["digests"]["offsets"])
             self.values = _mapped(folder / "values", dtype, about["digests"]["values"])
         columns.found, columns.skipped = about["found"], about["skipped"]
-        self.files, self.columns, self.digest = files, columns, about["digests"]["values"]
+        self.split, self.columns, self.sizes, self.digest = split, columns, about["sizes"], about["digests"]["values"]
         self.counts: Any = Counter(about["counts"])
 
-    def keep(self, most: int) -> None:
-        """Only the arrays that `evenly_spread` picks."""
-        kept, self.digest = evenly_spread(len(self), most, self.digest)
+    def thin_out(self) -> None:
+        """Keep only the arrays that `evenly_spread` picks."""
+        kept, self.digest = evenly_spread(len(self), self.split.most, self.digest)
         if len(kept) < len(self):
             arrays = [self[index] for index in kept]
             self.values, self.offsets = np.concatenate(arrays), np.cumsum([0, *map(len, arrays)])
 
-    def report(self, flag_name: str, facts: str, example: str) -> None:
+    def report(self, facts: str, example: str) -> None:
         """Say how the data was understood."""
-        more = f" and {len(self.files) - 3:,} more" if self.files[3:] else ""
-        say(f"{flag_name}: {', '.join(map(str, self.files[:3]))}{more}: {facts}")
+        flag, files = self.split.flag, self.split.files
+        if flag == "--train_data" and not self.split.is_sample:
+            self.columns.require_used()
+        more = f" and {len(files) - 3:,} more" if files[3:] else ""
+        say(f"{flag}: {', '.join(map(str, files[:3]))}{more}: {facts}")
         self.columns.report()
         say(f"  example: {example}")
 
@@ -82,16 +69,19 @@ class Cache:
         return self.values[self.offsets[index] : self.offsets[index + 1]]
 
 
-def _write(folder: Path, arrays: Iterable[np.ndarray]) -> dict[str, str]:
-    """Returns the digests of the two files."""
-    end = 0
+def _write(folder: Path, sources: Iterable[Iterable], dtype: Any) -> Json:
+    """Returns the number of arrays of each source, and the digests of the two files."""
+    end, sizes = 0, []
     with (folder / "values").open("wb") as values, (folder / "offsets").open("wb") as offsets:
         offsets.write(np.int64(end).tobytes())
-        for array in progress(arrays, "prepared"):
-            end += len(array)
-            values.write(array.tobytes())
-            offsets.write(np.int64(end).tobytes())
-    return {name: file_digest([folder / name]) for name in ("values", "offsets")}
+        for arrays in sources:
+            sizes.append(0)
+            for array in progress(arrays, "prepared"):
+                end += len(array)
+                sizes[-1] += 1
+                values.write(np.asarray(array, dtype).tobytes())
+                offsets.write(np.int64(end).tobytes())
+    return {"sizes": sizes, "digests": {name: file_digest([folder / name]) for name in ("values", "offsets")}}
 
 
 def _mapped(path: Path, dtype: Any, digest: str) -> np.ndarray:

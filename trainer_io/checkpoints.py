@@ -27,7 +27,7 @@ class Checkpoints:
 
     def __init__(self, cfg: Flags, fixed: Sequence[str], **digests: str | None) -> None:
         self.cfg, self.folder = cfg, Path(cfg.output_dir)
-        names = ("from_scratch", "config_overrides", "seed", "global_batch_size", *fixed)
+        names = ("from_scratch", "config_overrides", "seed", "global_batch_size", "train_weights", *fixed)
         self.fixed = {name: getattr(cfg, name) for name in names} | digests
         self.step: int = self._claim()
         self.progress: Json = _read(_path(self.folder, self.step))["progress"] if self.step else {}

@@ -1,5 +1,6 @@
 """Atomic writes, so that a kill leaves no part of a file or a folder under its real name; and what names a file."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from common import Json, or_fail, require, say
+from trainer_io import FORMAT
 
 
 def sync(path: Path) -> None:
@@ -128,3 +130,18 @@ def with_absolute_paths(flags: Json) -> Json:
 
     endings = ("_data", "_dir", "_path", "_file")
     return {name: absolute(value) if name.endswith(endings) else value for name, value in flags.items()}
+
+
+@contextmanager
+def cache_entry(cache_dir: str, key: object) -> Iterator[Path]:
+    """Hold the lock of the cache folder for `key`: the first process to come builds it, and the others wait."""
+    folder = Path(cache_dir).expanduser() / hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:24]
+    if folder.exists():  # then it is complete, and needs neither a lock nor the right to write
+        yield folder
+        return
+    with or_fail(OSError, f"--cache_dir {cache_dir}", "choose a folder that can be written and locked"):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = folder.with_suffix(".lock").open("w")
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+    with lock:
+        yield folder

@@ -78,13 +78,16 @@ def keep_in_fp32(layer: nn.Module, device: torch.device) -> None:
     layer.forward = torch.autocast(device.type, enabled=False)(layer.forward)
 
 
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 def compile_blocks(model: nn.Module, dynamic: bool | None = None) -> None:
     """Compile in place, block by block: equal blocks share one graph, and the weights keep their names."""
     # Training or not, padded or not, one row or more: each needs a graph, and past the limit of 8 none is compiled.
     torch._dynamo.config.recompile_limit = 64
     # DDP would cut a block's graph at the edges of its buckets. Its sums still overlap the blocks that come after.
     torch._dynamo.config.optimize_ddp = False
-    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    for block in blocks or [model]:
+    for block in blocks_of(model) or [model]:
         # torch's own random numbers: two compiled graphs need not draw the same dropout, and a replay depends on it.
         block.compile(dynamic=dynamic, options={"fallback_random": True})

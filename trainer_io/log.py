@@ -18,23 +18,19 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from common import Flags, Json, World, due, leave_ranks, on_rank_zero, or_fail, say
+from common import Flags, Json, World, due, leave_ranks, on_rank_zero, or_fail, require, say
 from trainer_io import disk, stored_flags
 from trainer_io.exports import Exports
 
 
 class Log:
-    """For a run that goes on from step `start` to step `steps`, over so many `examples`."""
+    """For a run that goes on from step `start` to step `steps`, over `train`: its `sizes` are those of its sources."""
 
-    def __init__(self, cfg: Flags, world: World, start: int, steps: int, examples: int, name: str = "") -> None:
+    def __init__(self, cfg: Flags, world: World, start: int, steps: int, train: Any, name: str = "") -> None:
         self.cfg, self.device, self.steps, self.path = cfg, world.device, steps, Path(cfg.output_dir, "metrics.jsonl")
         self.trackers: dict[str, Wandb | TensorBoard] = {}
         self.evaluations: list[Json] = []  # the rows that are not training rows
-        batch, precision = cfg.global_batch_size, str(world.dtype).removeprefix("torch.")
-        length = f"{steps:,} steps, {examples:,} examples ({steps * batch / max(1, examples):.3g} epochs)"
-        say(f"{world.size} x {world.device.type}, {precision}, global batch {batch:,}, {length}")
-        if steps and batch > examples:
-            say("notice: the global batch is larger than the data set, so examples repeat within a step")
+        _announce(cfg, world, steps, train.sizes if train else [])
         if start > steps > 0:
             say(f"notice: the run is at step {start:,}, already past {steps:,}, so nothing is trained")
         self._begin(start, name or self.path.parent.name)
@@ -129,6 +125,18 @@ class Log:
             best = min(scores.values()) if mode == "min" else max(scores.values())
             line += f"; no step beat the start, where {name} was {start:.4g}: the best since is {best:.4g}"
         say(line)
+
+
+def _announce(cfg: Flags, world: World, steps: int, sizes: list[int]) -> None:
+    batch, precision, examples = cfg.global_batch_size, str(world.dtype).removeprefix("torch."), sum(sizes)
+    length = f"{steps:,} steps, {examples:,} examples ({steps * batch / max(1, examples):.3g} epochs)"
+    say(f"{world.size} x {world.device.type}, {precision}, global batch {batch:,}, {length}")
+    for path, weight, size in zip(cfg.train_data, cfg.train_weights, sizes, strict=False):
+        require(size, f"--train_weights: {path} is too short for one example; leave it out, with its weight")
+        fraction = weight / sum(cfg.train_weights)
+        say(f"  {path}: {size:,} examples, {fraction:.1%} of those drawn, {steps * batch * fraction / size:.3g} epochs")
+    if steps and batch > min(sizes):
+        say("notice: the global batch is larger than the data set, so examples can repeat within a step")
 
 
 def peak_memory_mb(device: torch.device) -> float:

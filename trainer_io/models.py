@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,13 +68,13 @@ class Source:
         if max(ids, default=0) >= self.config.vocab_size:
             fail(f"the data holds {self.tokenizer.convert_ids_to_tokens(max(ids))!r}, which the model lacks; remove it")
 
-    def load_model(self, auto_class: Any, dtype: torch.dtype = torch.float32) -> Any:
-        """A model in `dtype`, whatever precision its files hold, and the same on every rank."""
+    def load_model(self, auto_class: Any, dtype: torch.dtype = torch.float32, empty: bool = False) -> Any:
+        """A model in `dtype`, whatever precision its files hold. An `empty` one is on the meta device."""
         torch.manual_seed(self.cfg.seed)
         if has_own_code := vars(self.config).pop("auto_map", None):
             say("notice: the model's auto_map names code of its own; the stock class is used and exported")
-        with self.loading():
-            if self.cfg.from_scratch:
+        with self.loading(), torch.device("meta") if empty else nullcontext():
+            if self.cfg.from_scratch or empty:
                 model = auto_class.from_config(self.config, dtype=dtype)
             else:
                 model = self._pretrained(auto_class, dtype, has_own_code)

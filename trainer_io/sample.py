@@ -6,13 +6,12 @@ import json
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from common import Flags, require, say
-from trainer_io.cache import cache_entry
-from trainer_io.disk import atomic_folder
+from trainer_io.disk import atomic_folder, cache_entry
 
 
 def stdlib_definitions() -> Iterator[Any]:
@@ -38,13 +37,13 @@ def prose() -> Iterator[dict[str, str]]:
                 yield {"text": paragraph}
 
 
-def data_paths(cfg: Flags, name: str, rows: Iterable[dict[str, str]]) -> tuple[list[str], list[str]]:
+def data_paths(cfg: Flags, rows: Any) -> tuple[list[str], list[str]]:
     """The paths to train and evaluate on. With no --train_data they hold `rows`, with one in twenty held out."""
     if cfg.train_data:
         return cfg.train_data, cfg.valid_data
     require(not cfg.fields or cfg.valid_data or cfg.is_resuming, "--fields needs --train_data")
-    say(f"notice: no --train_data; using the built-in sample ({name} from Python's standard library)")
-    with cache_entry(cfg.cache_dir, (name, sys.version, cfg.encoding)) as folder:
+    say("notice: no --train_data; using the built-in sample, which is made from Python's standard library")
+    with cache_entry(cfg.cache_dir, (rows.__name__, sys.version, cfg.encoding)) as folder:
         if not folder.exists():
             lines = list(dict.fromkeys(json.dumps(row) + "\n" for row in rows))
             with atomic_folder(folder) as scratch:

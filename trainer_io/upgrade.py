@@ -48,6 +48,7 @@ def checkpoint(state: Json, path: Path) -> Json:
     if state["format"] == 1:  # it knew a model by its path
         for name in fixed.keys() & {"model_name_or_path", "coder_path"}:
             fixed[name] = disk.model_identity(fixed[name], name == "coder_path" or not fixed["from_scratch"])
+    fixed["train_weights"] = []
     began_in_format_1 = state.get("begun_in", 1) == 1
     if "pooling" in fixed:
         settings["plain_encoder"] = began_in_format_1

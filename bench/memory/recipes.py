@@ -17,6 +17,7 @@ PIXELS = (
     "latent_gpt2.py --backbone_path gpt2 --head plain --optim AdamW --batch_size 192 --sub_size 6 --mix_precision fp16"
 )
 STUDY = "gpt2_pretrain.py --model_name_or_path gpt2-medium --from_scratch --global_batch_size 480 --micro_batch_size 12"
+LLAMA = "gpt2_pretrain.py --model_name_or_path meta-llama/Llama-2-7b-hf --block_size 4096 --micro_batch_size 1"
 # The command, the flags that tell its lines apart, the GPUs, and the MB that users saw with another trainer.
 LINES = (
     (RETRIEVER, "--batch_size 4096 --chunk_sizes 256", 4, 29_922),
@@ -31,6 +32,7 @@ LINES = (
     (STUDY, "--dropout_mode none", 4, None),
     (STUDY, "--dropout_mode random", 4, None),
     (STUDY, "--dropout_mode agd", 4, None),
+    (LLAMA, "--strategy fsdp --gradient_checkpointing", 8, None),
 )
 
 

@@ -36,7 +36,10 @@ def train(tick: Tick, model: Any, pairs: Pairs, tokenise: Callable[..., Any], ba
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
     batches = []
     for step in range(1, min(8, len(pairs) // BATCH) + 1):
-        rows = [pairs[index] for _, index in common.global_batch(SEED, step, BATCH, len(pairs))]
+        rows = [
+            pairs[index]
+            for _, index in common.global_batch(common.Flags(seed=SEED, global_batch_size=BATCH), step, [len(pairs)])
+        ]
         batches.append([tokenise([row[column] for row in rows]) for column in ("query", "positive")])
     for batch in itertools.cycle(batches):
         backward([{k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in column.items()} for column in batch])

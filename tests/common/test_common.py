@@ -15,7 +15,8 @@ import common
 def test_every_epoch_holds_every_example_once(seed):
     rng = random.Random(seed)
     examples, size = rng.randint(5, 40), rng.randint(1, 60)
-    steps = [common.global_batch(seed, step, size, examples) for step in range(1, math.ceil(3 * examples / size) + 1)]
+    cfg = common.Flags(seed=seed, global_batch_size=size)
+    steps = [common.global_batch(cfg, step, [examples]) for step in range(1, math.ceil(3 * examples / size) + 1)]
     assert {len(batch) for batch in steps} == {size}
     epochs = [[index for batch in steps for e, index in batch if e == epoch] for epoch in range(3)]
     assert all(sorted(epoch) == list(range(examples)) for epoch in epochs) and len(set(map(tuple, epochs))) > 1
@@ -55,7 +56,7 @@ def test_a_fault_that_only_a_later_rank_meets_is_reported(tmp_path):
 
 
 def test_the_order_is_the_released_one_in_four_bytes():
-    order = common.epoch_order(3, 2, 100_003)
+    order = common._orders(3, 0, 100_003)(2)
     assert order.itemsize == 4 and np.array_equal(order, np.random.default_rng([3, 2]).permutation(100_003))
 
 
@@ -63,3 +64,22 @@ def test_a_terminal_gets_no_control_character_and_none_that_it_cannot_encode(mon
     monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
     common.say("café \x1b[2J \ud83d")
     assert terminal.buffer.getvalue() == rb"caf\xe9 \x1b[2J \ud83d" + b"\n"
+
+
+@pytest.mark.parametrize("one_source", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_mixture_keeps_its_proportions_and_each_source_its_own_epochs(seed, one_source):
+    rng = random.Random(seed)
+    sizes = [rng.randint(1, 30) for _ in range(rng.randint(2, 5))]
+    weights = [9.0, *(rng.choice([0, 1, 0.3, 2.5]) for _ in sizes[1:])]
+    cfg = common.Flags(seed=seed, global_batch_size=rng.randint(1, 9), train_weights=weights)
+    steps = [common.global_batch(cfg, step, sizes, one_source) for step in range(1, 301)]
+    assert {len(batch) for batch in steps} == {cfg.global_batch_size}
+    assert common.global_batch(cfg, 7, sizes, one_source) == steps[6]
+    sources = np.repeat(range(len(sizes)), sizes)  # of each example
+    assert not one_source or all(len({sources[index] for _, index in batch}) == 1 for batch in steps)
+    for source, weight in enumerate(weights):
+        drawn = [pair for batch in steps for pair in batch if sources[pair[1]] == source]
+        assert len(drawn) / (300 * cfg.global_batch_size) == pytest.approx(weight / sum(weights), abs=0.005)
+        assert len(set(drawn)) == len(drawn)
+        assert [epoch for epoch, _ in drawn] == [number // sizes[source] for number in range(len(drawn))]

@@ -54,7 +54,7 @@ def assert_first_step_is(loss, model, run):
 def built(source, world, **flags):
     cfg = trainer.Config(str(source), block_size=16, dropout_mode="none", **flags)
     opened = trainer.open_source(cfg)
-    return trainer.wrap(trainer.build_model(cfg, opened, world), opened, cfg, world).module
+    return trainer.build_model(cfg, opened, world)
 
 
 @pytest.mark.parametrize("family", ["gpt2", *FAMILIES, "llama4_text"])

@@ -32,7 +32,7 @@ def built(assets, world, **flags):
     """The trainer's loss module, around the model that it builds."""
     cfg = trainer.Config(str(assets / "gpt2"), block_size=20, **flags)
     source = trainer.open_source(cfg)
-    return trainer.wrap(trainer.build_model(cfg, source, world), source, cfg, world).module
+    return trainer.build_model(cfg, source, world)
 
 
 def test_loss_and_gradient_equal_hugging_faces(gpt2, assets, world, monkeypatch):

@@ -135,7 +135,9 @@ def test_an_edited_loss_is_the_one_that_runs(chunk_sizes, assets, tmp_path, worl
     def results():
         gradient.zero_()
         loss = backward(model, grad_cache.training_batch(data, 1, cfg), cfg, world)
-        return torch.cat([gradient, torch.tensor([loss, grad_cache.evaluate(model, data, cfg, world)["valid_loss"]])])
+        return torch.cat(
+            [gradient, torch.tensor([loss, grad_cache.evaluate(model, {"": data}, cfg, world)["valid_loss"]])]
+        )
 
     before, plain = results(), grad_cache.contrastive_loss
     monkeypatch.setattr(grad_cache, "contrastive_loss", lambda scores, targets: 3 * plain(scores, targets))

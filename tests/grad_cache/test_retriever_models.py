@@ -13,6 +13,7 @@ from tokenizers.processors import TemplateProcessing
 
 import grad_cache
 from trainer_io import disk
+from trainer_io.splits import Split
 
 TEXTS = ["the Cat sees", "a RED dog chases the small blue fish near the river " * 9, "b"]
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
@@ -69,7 +70,7 @@ def test_a_retriever_comes_back_and_is_trained_as_its_library_computes_it(number
     cfg, exported = opened(tmp_path / "run/final", cache_dir=str(tmp_path / "cache"))
     model = grad_cache.build_model(cfg, exported, world).eval()
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"query": text, "positive": text} for text in TEXTS])
-    batch = grad_cache.evaluation_batch(grad_cache.load_data([rows], "--train_data", exported, cfg))
+    batch = grad_cache.evaluation_batch(grad_cache.load_data(Split("--train_data", [[rows]]), exported, cfg))
     chunks = grad_cache.make_chunks(batch, cfg, world, model.config)
     ours = torch.cat([grad_cache.embed(model, cfg.pooling, torch.float32, chunk) for chunk in chunks])
     ours = ours[torch.cat([chunk.indices for chunk in chunks]).argsort()]

@@ -33,10 +33,11 @@ def windows_of(paths, model, size=4, vocabulary=400, **flags):
     """The training windows of one path or a list, under the tokenizer of `model`. The cache goes beside the first."""
     paths = paths if isinstance(paths, list) else [paths]
     cfg = gpt2_pretrain.Config(str(model), cache_dir=str(paths[0].parent / ".cache"), block_size=size, **flags)
+    cfg.train_data = list(map(str, paths))
     source = models.Source(cfg)
     source.config.vocab_size = vocabulary
     source.load_tokenizer()
-    return gpt2_pretrain.Windows(list(map(str, paths)), "--train_data", source, cfg)
+    return gpt2_pretrain.load_splits(cfg, source)[0]
 
 
 def tokens_of(windows):

@@ -22,8 +22,8 @@ def renderer(**flags):
 
 
 def strips(path, **flags):
-    cfg = settled(**{"cache_dir": str(path.parent / "cache")} | flags)
-    return pixels.load_strips([str(path)], "--train_data", [], pixels.build_renderer(cfg, pixels.Saved()), cfg)
+    cfg = settled(**{"train_data": [str(path)], "cache_dir": str(path.parent / "cache")} | flags)
+    return pixels.load_splits(cfg, pixels.build_renderer(cfg, pixels.Saved()))[0]
 
 
 def installed(name):

@@ -6,7 +6,6 @@ import torch
 import transformers as hf
 
 import t5_span
-from trainer_io.folders import data_files
 
 
 def build_t5(kind, folder, assets):
@@ -31,4 +30,5 @@ def corpus(model, path, **flags):
     """The `Corpus` of a file or folder, and the model's tokenizer."""
     cfg = t5_span.Config(str(model), **{"cache_dir": str(path.parent / "cache")} | flags)
     source = t5_span.open_source(cfg)
-    return t5_span.Corpus(data_files([str(path)], "--train_data"), "--train_data", source, cfg), source.tokenizer
+    cfg.train_data = [str(path)]
+    return t5_span.load_splits(cfg, source)[0], source.tokenizer

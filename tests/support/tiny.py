@@ -131,6 +131,11 @@ class Job:
         return self.start(*arguments, **options).succeeds()
 
 
+def adamw(job):
+    """The flag that gives a job AdamW alone, whose first moment shows the raw gradient."""
+    return {"t5": " --optimizer adamw", "pixels": " --optim adamw"}.get(job.name, "")
+
+
 def at_step(step, action, ranks=None):
     """A prelude that runs `action` as `step` begins."""
     return f"""

@@ -97,7 +97,7 @@ def test_a_trainer_common_and_trainer_io_run_when_copied_alone(name, assets, tmp
     for file in (job.script, "common.py"):
         shutil.copy(ROOT / file, tmp_path)
     alone = f"import sys\nsys.path[:] = [{str(tmp_path)!r}] + [p for p in sys.path if p not in ('', {str(ROOT)!r})]\n"
-    alone += "for name in list(sys.modules):\n    if name.startswith(('common', 'trainer_io')):\n        del sys.modules[name]\n"
+    alone += "[sys.modules.pop(name) for name in list(sys.modules) if name.startswith(('common', 'trainer_io'))]\n"
     alone += "import common, trainer_io\nprint(common.__file__, trainer_io.__file__)"
     (tmp_path / "a.csv").write_text("Title,Body\n" + "".join(f"{text[:5]},{text}\n" for text in tiny.sentences(20, 0)))
     flags = ["--train_data", tmp_path / "a.csv", "--fields", "text=body"]

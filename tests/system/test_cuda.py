@@ -4,9 +4,9 @@ import os
 
 import pytest
 import torch
-from causal_models import build
+from causal_models import GROUPED, build
 from launcher import gradient, metrics
-from tiny import KILL, Job, at_step
+from tiny import KILL, Job, adamw, at_step
 from transformers import AutoModel, Qwen3Config
 
 import common
@@ -15,6 +15,7 @@ from trainer_io import kernels
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 GPUS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
+NO_OVERFLOW = "import functools, torch\ntorch.amp.GradScaler = functools.partial(torch.amp.GradScaler, init_scale=64.0)"
 RANKS = min(2, torch.cuda.device_count())
 
 
@@ -22,12 +23,9 @@ RANKS = min(2, torch.cuda.device_count())
 def test_the_gradient_is_the_cpus(job, flags, tmp_path):
     if job.name == "t5" and "fp16" in flags:
         flags = "--precision bf16 --strategy fsdp"
-    shared = "--dropout 0 --max_steps 1 --max_grad_norm 0" + " --optimizer adamw" * (job.name == "t5")
-    no_overflow = (
-        "import functools, torch\ntorch.amp.GradScaler = functools.partial(torch.amp.GradScaler, init_scale=64.0)"
-    )
+    shared = "--dropout 0 --max_steps 1 --max_grad_norm 0" + adamw(job)
     job.run(tmp_path / "cpu", shared)
-    on_gpus = job.start(tmp_path / "gpu", f"{shared} {flags}", env=GPUS, ranks=RANKS, prelude=no_overflow)
+    on_gpus = job.start(tmp_path / "gpu", f"{shared} {flags}", env=GPUS, ranks=RANKS, prelude=NO_OVERFLOW)
     assert "x cuda" in on_gpus.wait(seconds=600).succeeds().out  # compiling from cold takes minutes
     expected = gradient(tmp_path / "cpu")
     assert (gradient(tmp_path / "gpu").cpu() - expected).norm() < (0.15 if flags else 0.01) * expected.norm()
@@ -40,6 +38,19 @@ def test_a_run_resumes_on_the_gpu_with_the_same_dropout(job, tmp_path):
     job.run(tmp_path / "broken", flags, env=GPUS, ranks=RANKS)
     whole, broken = ([row["loss"] for row in metrics(tmp_path / name)] for name in ("whole", "broken"))
     assert broken == pytest.approx(whole, rel=2e-3)
+
+
+@pytest.mark.parametrize("flags", ["", "--precision fp16", "--precision bf16 --compile --gradient_checkpointing"])
+def test_a_sharded_causal_model_has_the_cpus_gradient(flags, assets, tmp_path):
+    model = build("llama", tmp_path / "model", assets, num_hidden_layers=2, **GROUPED)
+    job, shared = Job("gpt2", assets), f"--model_name_or_path {model} --from_scratch false --max_steps 1"
+    job.run(tmp_path / "cpu", shared)
+    on_gpus = job.start(
+        tmp_path / "gpu", f"{shared} {flags} --strategy fsdp", env=GPUS, ranks=RANKS, prelude=NO_OVERFLOW
+    )
+    assert "x cuda" in on_gpus.wait(seconds=600).succeeds().out
+    expected = gradient(tmp_path / "cpu")
+    assert (gradient(tmp_path / "gpu").cpu() - expected).norm() < (0.15 if flags else 0.01) * expected.norm()
 
 
 def test_a_gpu_checkpoint_resumes_on_a_cpu(assets, tmp_path):

@@ -59,7 +59,7 @@ class Unreplicated(torch.nn.Module):
         ("gpt2", "--dropout_mode agd --gen_steps 1", 4),
         ("t5", "", 4),
         ("t5", "--optimizer adamw_rms", 5),
-        ("pixels", "--head columns", 3),
+        ("pixels", "--head columns --optim adamw", 3),
         ("pixels", "--head mixture --binary", 3),
     ],
 )

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from launcher import ROOT, Ranks, assert_same_bits, checkpoint, gradient, metrics
-from tiny import KILL, Job, at_step
+from tiny import KILL, Job, adamw, at_step
 
 VARIANTS = {
     "grad_cache": ("grad_cache", ""),
@@ -25,7 +25,7 @@ THREE_RANKS = ("grad_cache", "gpt2-agd", "t5", "pixels")
 
 
 def exact_flags(job):
-    return "--dropout 0" + " --optimizer adamw" * (job.name == "t5")
+    return "--dropout 0" + adamw(job)
 
 
 def assert_close_rows(got, expected):
@@ -136,7 +136,7 @@ import torch
 Scaler = torch.amp.GradScaler
 torch.amp.GradScaler = lambda device, enabled: Scaler(device, init_scale={}, backoff_factor=2.0**-100)
 """
-    flags = "--max_steps 2" + " --dropout_mode agd" * (job.name == "gpt2")
+    flags = "--max_steps 2" + " --dropout_mode agd" * (job.name == "gpt2") + adamw(job)
     job.run(tmp_path / "plain", flags)
     job.run(tmp_path / "scaled", flags, ranks=1, prelude=scaled.format(1024.0))
     torch.testing.assert_close(gradient(tmp_path / "scaled"), gradient(tmp_path / "plain"))

@@ -305,7 +305,7 @@ def test_targets_that_cannot_be_spelled_are_judged_by_themselves_and_never_match
         def forward(self, batch):
             return torch.zeros(batch.target.numel()), batch.target.flatten()
 
-    assert t5_span.evaluate(Oracle(), data, world)["exact_match"] == 0.5
+    assert t5_span.evaluate(Oracle(), {"": data}, world)["exact_match"] == 0.5
 
 
 @pytest.mark.parametrize("name", ["t5", "mt5"])

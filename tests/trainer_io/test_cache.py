@@ -3,12 +3,15 @@ import pytest
 
 from trainer_io.cache import Cache
 from trainer_io.fields import Columns
+from trainer_io.splits import Split
 
 
 def cache(folder, lengths=(3, 5)):
     (folder / "a.txt").exists() or (folder / "a.txt").touch()
     arrays = (np.arange(length) for length in lengths)
-    return Cache(str(folder / "cache"), [folder / "a.txt"], "key", np.int32, arrays, Columns([], "utf-8"), {})
+    return Cache(
+        str(folder / "cache"), Split("", [[folder / "a.txt"]]), "key", np.int32, [arrays], Columns([], "utf-8"), {}
+    )
 
 
 @pytest.mark.parametrize("name", ["values", "offsets"])

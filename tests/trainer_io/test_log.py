@@ -79,7 +79,7 @@ def test_failing_trackers_do_not_stop_training(assets, tmp_path):
 def test_the_speed_leaves_out_evaluations(world, tmp_path, monkeypatch):
     clock = types.SimpleNamespace(now=0, perf_counter=lambda: clock.now)
     monkeypatch.setattr("trainer_io.log.time", clock)
-    log = Log(common.Flags(output_dir=str(tmp_path), global_batch_size=6, log_steps=3), world, 0, 4, 9)
+    log = Log(common.Flags(output_dir=str(tmp_path), global_batch_size=6, log_steps=3), world, 0, 4, None)
     for step in range(1, 5):
         clock.now += 2
         log.train(step, loss=1.0)
@@ -91,7 +91,7 @@ def test_the_speed_leaves_out_evaluations(world, tmp_path, monkeypatch):
 
 
 def test_tensors_are_logged_as_numbers(world, tmp_path):
-    log = Log(common.Flags(output_dir=str(tmp_path), global_batch_size=1), world, 0, 1, 9)
+    log = Log(common.Flags(output_dir=str(tmp_path), global_batch_size=1), world, 0, 1, None)
     log.train(1, loss=torch.tensor(0.5, requires_grad=True), rate=np.float32(0.25))
     log.evaluation(1, {"hits": torch.tensor(3)})
     log.close()
@@ -99,5 +99,5 @@ def test_tensors_are_logged_as_numbers(world, tmp_path):
 
 
 def test_the_log_leaves_a_process_group_that_is_not_ours(world, tmp_path):
-    Log(common.Flags(output_dir=str(tmp_path)), world, 0, 1, 9).close()
+    Log(common.Flags(output_dir=str(tmp_path)), world, 0, 1, None).close()
     assert dist.is_initialized()

@@ -1,0 +1,71 @@
+"""From the data flags to the data sets of a run: one to train on, and those to evaluate on."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from common import Flags, Json, require
+from trainer_io import sample
+from trainer_io.folders import data_files
+from trainer_io.readers import uncompressed
+
+MAX_NAMED_SETS = 10  # past this many paths, those whose names differ only in numbers are shards of one set
+
+
+class Split(NamedTuple):
+    flag: str
+    sources: list[list[Path]]  # the files of each path that has a weight; without weights, one list of all files
+    most: int = 0  # examples to keep; 0 keeps all
+    is_part: bool = False  # of the validation data, which has been checked as a whole
+    is_sample: bool = False
+
+    @property
+    def files(self) -> list[Path]:
+        return [file for files in self.sources for file in files]
+
+
+def find(cfg: Flags, sample_rows: Iterable, suffixes: Sequence[str], trains: bool) -> tuple[Split | None, dict]:
+    """The validation sets come by the ending of their metrics' names: "" for all paths, and "/NAME" for each one."""
+    train_paths, valid_paths = sample.data_paths(cfg, sample_rows)
+    valid = {}
+    for ending, paths in _named_sets(valid_paths).items():
+        files = data_files(paths, "--valid_data", suffixes)
+        valid[ending] = Split("--valid_data", [files], cfg.max_valid_samples, is_part=bool(ending))
+    if not trains:
+        return None, valid
+    files = data_files(train_paths, "--train_data", suffixes, valid_paths)
+    sources = _weighted_sources(cfg.train_data, cfg.train_weights, files) if cfg.train_weights else [files]
+    return Split("--train_data", sources, is_sample=not cfg.train_data), valid
+
+
+def _weighted_sources(paths: list[str], weights: list[float], files: list[Path]) -> list[list[Path]]:
+    require(
+        len(weights) == len(paths), f"--train_weights needs one weight for each of the {len(paths)} --train_data paths"
+    )
+    is_usable = min(weights) >= 0 and 0 < sum(weights) < math.inf
+    require(is_usable, f"--train_weights must be finite, not negative and not all 0, and these are {weights}")
+    sources = []
+    for path in (Path(name).expanduser() for name in paths):
+        sources.append([file for file in dict.fromkeys(files) if path in (file, file.parent)])
+        require(sources[-1], f"--train_weights: all of {path} is validation data; leave it out, with its weight")
+    return sources
+
+
+def _named_sets(paths: list[str]) -> dict[str, list[str]]:
+    names = [uncompressed(Path(path).absolute()).stem for path in paths]
+    if len(paths) > MAX_NAMED_SETS:
+        names = [re.sub(r"[-_.]*\d+(-of)?", "", name) for name in names]
+    elif len(set(names)) < len(names):  # as for news/valid.txt and code/valid.txt
+        names = [f"{Path(path).absolute().parent.name}/{name}" for path, name in zip(paths, names, strict=True)]
+    sets = {"": paths} if paths else {}
+    if 1 < len(set(names)) <= MAX_NAMED_SETS:
+        for path, name in zip(paths, names, strict=True):
+            sets.setdefault(f"/{name}", []).append(path)
+    return sets
+
+
+def named(scores: dict[str, Json]) -> Json:
+    """The scores of several validation sets in one row, as valid_loss, valid_loss/news and so on."""
+    return {metric + ending: score for ending in scores for metric, score in scores[ending].items()}
