@@ -596,7 +596,8 @@ def build_model(cfg: Config, source: models.Source, world: World) -> NextTokenLo
     is_tiled = examine() and not aux_weight  # only the whole model gives a router's loss
     tiled = common.TiledLoss(token_losses, world.dtype, cfg.compile) if is_tiled else None
     module = NextTokenLoss(model, world, tiled, aux_weight)
-    if not cfg.from_scratch:  # trained logits can lie near 1,000, where bf16 goes in steps of 4 or 8
+    # Trained logits can lie near 1,000, where bf16 goes in steps of 4 or 8. Sharded blocks give bf16 without autocast.
+    if is_sharded or not cfg.from_scratch:
         kernels.keep_in_fp32(model.get_output_embeddings(), world.device)
     kernels.skip_needless_masks(model)
     if is_sharded:
@@ -712,7 +713,9 @@ def validation_scores(module: NextTokenLoss, valid: Windows) -> Json:
     return {"valid_loss": loss.item(), "perplexity": loss.exp()}
 
 
-def evaluate(module: NextTokenLoss, source: models.Source, valid: dict[str, Windows], lambada: Any, cfg: Config) -> Json:
+def evaluate(
+    module: NextTokenLoss, source: models.Source, valid: dict[str, Windows], lambada: Any, cfg: Config
+) -> Json:
     with common.evaluating(module):
         scores = splits.named({name: validation_scores(module, valid[name]) for name in valid})
         with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for

@@ -1,6 +1,8 @@
 """Start a model that is too large for memory: rank 0 builds it in mapped files, and sends each rank its shards."""
 
+import ctypes
 import os
+import platform
 import tempfile
 from typing import Any
 
@@ -25,6 +27,8 @@ def kept_in_files(folder: str) -> Any:
             file.flush()
             mapped = torch.from_file(file.name, shared=True, size=weight.numel(), dtype=weight.dtype)
         weight.data = mapped.view_as(weight)
+        if platform.libc_ver()[0] == "glibc":  # it would keep the memory of most of the weights that were moved
+            ctypes.CDLL(None).malloc_trim(0)
 
     return nn.modules.module.register_module_parameter_registration_hook(move)
 

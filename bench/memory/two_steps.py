@@ -19,6 +19,7 @@ import numpy as np
 import common
 import grad_cache
 from bench import stand_ins
+from trainer_io import host_weights
 from trainer_io.models import Source
 
 # Flags for each trainer, which outvote the command's: they concern the launch, or files that need not be here.
@@ -109,6 +110,7 @@ def two_steps(script: str, flags: list[str], world: common.World, watch: Callabl
         patch.multiple(common, **of_common),
         patch.multiple(trainer, **of_trainer),
         patch.object(Source, "load_model", load),
+        patch.multiple(host_weights, kept_in_files=contextlib.nullcontext, fill_shards=Mock()),
         patch.object(grad_cache, "training_batch", full_batch),
         patch.object(sys, "argv", [script, *flags, *overrides]),
         contextlib.redirect_stdout(io.StringIO()),

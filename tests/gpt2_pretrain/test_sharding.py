@@ -15,6 +15,7 @@ SHARDED = ("--strategy", "fsdp")
 
 def assert_same_scores(one, other, rel=1e-5):
     for row, expected in zip(metrics(one, "step"), metrics(other, "step"), strict=True):
+        assert row.pop("sample", None) == expected.pop("sample", None)
         assert row == pytest.approx(expected, rel=rel)
 
 
