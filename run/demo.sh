@@ -32,8 +32,7 @@ t5_span() {
 
 latent_gpt2() {
     train latent_gpt2 --config_overrides n_layer=2,n_embd=96,n_head=4 --max_seq_length 32 \
-        --pixels_per_patch 16 --dpi 126 --head columns --optim muon \
-        --batch_size 8 --lr 1e-2 --max_steps 1500 --log_steps 250 --eval_steps 0
+        --pixels_per_patch 16 --dpi 126 --batch_size 8 --max_steps 1500 --log_steps 250 --eval_steps 0
     python latent_gpt2.py --backbone_path "$output/latent_gpt2/final" --output_dir "$output/latent_gpt2" \
         --prompt "Return the "
 }
