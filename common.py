@@ -217,7 +217,10 @@ def join_ranks(precision: str, tf32: bool = True) -> World:
 
 
 def _agree_on_attempt(store: Any, rank: int, size: int) -> int:
-    """Rank 0 counts the starts, and posts the count to each rank's new mailbox. torchrun's count differs by node."""
+    """A number that is new with each restart, and the same on all ranks. torchrun's own count differs by node.
+
+    Rank 0 counts. The others cannot tell its new count from an old one, so each has it sent to a key of its own.
+    """
     mailbox = os.urandom(8).hex()
     if rank == 0:
         attempt = store.add("attempts", 1)
@@ -400,7 +403,7 @@ def global_batch(cfg: Flags, step: int, sizes: Sequence[int], one_source: bool =
 
     The sources have these `sizes`, and their examples are numbered through. With `one_source` they take turns by step.
     """
-    unit, batch = cfg.global_batch_size if one_source else 1, []
+    unit, batch = cfg.global_batch_size if one_source else 1, []  # examples are apportioned in units of this many
     before, after = (apportion(n * cfg.global_batch_size // unit, cfg.train_weights or [1]) for n in (step - 1, step))
     for source, size in enumerate(sizes):
         order, first = _orders(cfg.seed, source, size), sum(sizes[:source])
@@ -499,7 +502,8 @@ class TiledLoss:
         if not torch.is_grad_enabled():
             return (self.scores(hidden, head, targets)[0] * weights).sum()
         matrix, mean = self._centred(head.detach())
-        total, d_hidden, d_head = weights.new_zeros(()), [], None
+        total, d_hidden = weights.new_zeros(()), []
+        d_head: Any = None
         for rows, *labels in _split(TILE_LOGITS, len(head), hidden.detach(), targets, weights):
             tile = rows.requires_grad_().to(self.dtype) @ matrix.requires_grad_().T
             shared = (rows * mean).sum(dim=1, keepdim=True)

@@ -96,7 +96,8 @@ def within_budget(logits: Tensor, rate: float) -> Tensor:
         drop = odds / (odds + divisor)  # each feature's probability
         lost = drop.sum(-1, keepdim=True)
         squares = drop.norm(dim=-1, keepdim=True).square()  # the sum of squares, in one pass over `drop`
-        # `lost` is concave in 1 / divisor, with the slope divisor * (lost - squares). Follow its tangent to the budget.
+        # As a function of u = 1 / divisor, `lost` is concave, with the slope (lost - squares) / u. Its tangent meets
+        # the budget at u + (budget - lost) / slope, which is u * (budget - squares) / (lost - squares).
         divisor = divisor * (lost - squares) / (budget - squares)
     return logits + divisor.log()
 
@@ -240,7 +241,8 @@ def batch_backward(wrapped: Any, batches: list[Batch], dropouts: Any, count: int
     Returns this rank's part of the loss, the load-balancing loss and the fraction that AGD's `dropouts` dropped.
     """
     wrapped.zero_grad(set_to_none=False)
-    is_sharded, totals = isinstance(wrapped, FSDPModule), batches[0].weights.new_zeros(3)
+    is_sharded = isinstance(wrapped, FSDPModule)
+    total_loss, total_aux_loss, total_dropped = batches[0].weights.new_zeros(3)
     module = wrapped if is_sharded else wrapped.module
     scale = (module.world.size if is_sharded else 1) / count  # FSDP averages over ranks, and we need the sum
     for batch in batches:
@@ -251,11 +253,12 @@ def batch_backward(wrapped: Any, batches: list[Batch], dropouts: Any, count: int
         with nullcontext() if is_sharded or batch is batches[-1] else wrapped.no_sync():
             loss, aux_loss = wrapped(batch)
             scaler.scale((loss + module.aux_weight * aux_loss) * scale).backward()
-        totals[:2] += torch.stack([loss, aux_loss]).detach()
+        total_loss += loss.detach()
+        total_aux_loss += aux_loss.detach()
         if dropouts:
             dropped = torch.stack([dropout.dropped for dropout in dropouts]).mean(0)  # (B,)
-            totals[2] += dropped @ batch.weights * (batch.windows.shape[1] - 1)
-    return totals / count
+            total_dropped += dropped @ batch.weights * (batch.windows.shape[1] - 1)
+    return torch.stack([total_loss, total_aux_loss, total_dropped]) / count
 
 
 # ---------------------------------------------------------------- Training
@@ -417,8 +420,14 @@ def text_tokens(path: Path, columns: Columns, source: models.Source) -> Iterator
             yield ids
 
 
+class Location(NamedTuple):
+    length: int
+    offset: int  # into the cache, in ids; or into a token file, in bytes
+    dtype: str | None = None  # of a token file
+
+
 def survey(files: list[Path], columns: Columns, source: models.Source, dtype: Any, found: Json) -> Iterator[np.ndarray]:
-    """Yield the ids of the texts. `found` gets facts about all ids, and for each file where its ids lie."""
+    """Yield the ids of the texts. `found` gets facts about all ids, and the `Location` of each file's."""
     digest, unknown, cached = hashlib.sha256(), models.unknown_id(source.tokenizer), 0
     for path in files:
         is_text = readers.suffix(path) not in TOKEN_FILES
@@ -432,10 +441,10 @@ def survey(files: list[Path], columns: Columns, source: models.Source, dtype: An
                 cached += len(ids)
                 yield ids
         if is_text:
-            found["layout"].append((cached - start, start, None))
+            found["layout"].append(Location(cached - start, start))
         else:
             ids = token_file(path)
-            found["layout"].append((len(ids), ids.offset, ids.dtype.str))
+            found["layout"].append(Location(len(ids), ids.offset, ids.dtype.str))
     found["digest"] = digest.hexdigest()[:16]
 
 
@@ -560,11 +569,6 @@ def open_source(cfg: Config) -> models.Source:
 
 def initial_model(cfg: Config, source: models.Source, empty: bool = False) -> Any:
     config, model = source.config, source.load_model(AutoModelForCausalLM, empty=empty)
-    # Nothing is padded here. A padding token's embedding would start at zero and never learn, though it may end texts.
-    embedding = model.get_input_embeddings()
-    if embedding.padding_idx is not None and cfg.from_scratch:
-        nn.init.normal_(embedding.weight[embedding.padding_idx], std=0.02)
-    embedding.padding_idx = None
     if config.model_type == "gpt2" and cfg.from_scratch:
         for name, weight in model.named_parameters():
             if name.endswith("c_proj.weight"):  # as in the paper; some releases of transformers skip it
@@ -596,8 +600,7 @@ def build_model(cfg: Config, source: models.Source, world: World) -> NextTokenLo
     is_tiled = examine() and not aux_weight  # only the whole model gives a router's loss
     tiled = common.TiledLoss(token_losses, world.dtype, cfg.compile) if is_tiled else None
     module = NextTokenLoss(model, world, tiled, aux_weight)
-    # Trained logits can lie near 1,000, where bf16 goes in steps of 4 or 8. Sharded blocks give bf16 without autocast.
-    if is_sharded or not cfg.from_scratch:
+    if not cfg.from_scratch:  # trained logits can lie near 1,000, where bf16 goes in steps of 4 or 8
         kernels.keep_in_fp32(model.get_output_embeddings(), world.device)
     kernels.skip_needless_masks(model)
     if is_sharded:
@@ -718,7 +721,11 @@ def evaluate(
 ) -> Json:
     with common.evaluating(module):
         scores = splits.named({name: validation_scores(module, valid[name]) for name in valid})
-        with torch.compiler.set_stance("force_eager"):  # the shapes below are not worth compiling for
+        # The shapes below are not worth compiling for. They run in fp32, unless sharded blocks give half precision.
+        with (
+            torch.compiler.set_stance("force_eager"),
+            module.world.autocast() if cfg.strategy == "fsdp" else nullcontext(),
+        ):
             if valid and cfg.dropout_mode == "agd":
                 scores["adversary_edge"] = _adversary_edge(module, valid[""])
             if not valid:  # a forward pass of the whole module gathers a sharded model's embeddings for what follows

@@ -147,7 +147,7 @@ class Chunk(NamedTuple):
 
 
 def embed(model: Any, pooling: str, dtype: torch.dtype, chunk: Chunk) -> Tensor:
-    """The states (C, T, D), pooled to vectors (C, D)."""
+    """The states (C, T, D), pooled to vectors (C, D). `build_model` gives the model `sees_ahead` and `dense_layers`."""
     (C, T), device = chunk.ids.shape, chunk.ids.device
     mask = torch.arange(T, device=device) < chunk.lengths[:, None]  # (C, T)
     # A causal model never sees the padding on its right, and a mask would bar it from flash attention.
@@ -176,14 +176,17 @@ def tiled_loss(table: Tensor, batch: Batch, cfg: Config, world: World) -> tuple[
     """The mean loss of the global batch, and its gradient for `table`. Each rank scores its part of the queries."""
     Q, widths = len(batch.queries), {table.shape[1], *cfg.matryoshka_dims}
     loss = table.new_zeros(())
-    table.requires_grad_().grad = gradient = torch.zeros_like(table)  # each tile's backward() adds to it
+    table.requires_grad_()
+    table.grad = gradient = torch.zeros_like(table)  # each tile's backward() adds to it
     for tile in common.batched(range(world.rank, Q, world.size), TILE_QUERIES):
         others = [(row, p) for row, q in enumerate(tile) for p in batch.positives[q] if p != batch.targets[q]]
         rows, columns = to_device(np.array(others, int).reshape(-1, 2), world.device).T
         targets = to_device([batch.targets[q] for q in tile], world.device)
         for width in widths:
             units = F.normalize(table[:, :width])
-            scores = (units[to_device(tile, world.device)] / cfg.temperature) @ units[Q:-1].T  # (tile, P)
+            scores = (units[to_device(tile, world.device)] / cfg.temperature) @ units[
+                Q:-1
+            ].T  # (tile, P), less the dummy
             scores[rows, columns] = scores.new_full((), -math.inf)  # a query's other positives are no negatives
             part = contrastive_loss(scores, targets).sum() / (Q * len(widths))
             part.backward()
@@ -222,8 +225,7 @@ def main() -> None:
     train, valid = load_splits(cfg, source)
 
     world, stop = common.join_ranks(cfg.precision, tf32=False), common.StopFlag()  # TF32 would round the scores
-    if not cfg.global_batch_size or ("batch_size" in cfg.given and "global_batch_size" not in cfg.given):
-        cfg.global_batch_size = cfg.batch_size * world.size
+    cfg.global_batch_size = count_queries(cfg, world)
     steps = count_steps(cfg, train)
     fixed = ("pooling", "q_len", "d_len", "query_prefix", "document_prefix", "lora_rank")
     checkpoints = Checkpoints(cfg, fixed, train_data=train and train.digest)
@@ -296,6 +298,12 @@ def check_flags(cfg: Config) -> None:
     cure = "score on it with run/search.py --beir, or make rows to train on with run/mine.py --beir"
     for path in cfg.train_data + cfg.valid_data:
         require(not Path(path, "qrels").expanduser().is_dir(), f"{path} is a BEIR folder; {cure}")
+
+
+def count_queries(cfg: Config, world: World) -> int:
+    """The global batch. A resume has restored it, and a --batch_size beside that must lead to the same."""
+    is_per_rank = "batch_size" in cfg.given and "global_batch_size" not in cfg.given
+    return cfg.batch_size * world.size if is_per_rank or not cfg.global_batch_size else cfg.global_batch_size
 
 
 def count_steps(cfg: Config, train: cache.Cache) -> int:
@@ -441,12 +449,12 @@ def passage_texts(row: fields.Row, role: str) -> Iterator[str]:
 
 
 def read_pairs(files: list[Path], columns: Columns, cfg: Config) -> Iterator[Pair]:
+    # A first look at a file has its own Columns, so that the start-up report counts nothing twice.
+    preview = partial(Columns(cfg.fields, cfg.encoding, ROLES).rows, default_header=[*ROLES])
+    if not cfg.is_resuming:  # a run that has begun keeps its data
+        refuse_false_positives((row for path in files for row in preview(path)), files[0], is_named=bool(cfg.fields))
     for path in files:
-        # A first look at the file has its own Columns, so that the start-up report counts nothing twice.
-        preview = partial(Columns(cfg.fields, cfg.encoding, ROLES).rows, path, [*ROLES])
-        if not cfg.is_resuming:  # a run that has begun keeps its data
-            refuse_false_positives(preview(), path, is_named=bool(cfg.fields))
-        hard = (row.cells.get("hard_negatives") or row.cells.get("hard negatives", "") for row in preview())
+        hard = (row.cells.get("hard_negatives") or row.cells.get("hard negatives", "") for row in preview(path))
         are_ids = all(LIST_OF_IDS.fullmatch(str(cell)) for cell in hard)  # as some data sets give them
         columns.roles = ROLES | {"negative": "(?!hard.negatives$)" + ROLES["negative"]} if are_ids else ROLES
         for row in columns.rows(path, [*ROLES]):

@@ -113,6 +113,82 @@ class Config(common.Flags):
 # ---------------------------------------------------------------- The method
 
 
+class ColumnHead(nn.Module):
+    """p(patch) = product over its columns, and over the bytes of each, of softmax(byte | all that came before).
+
+    A byte is eight pixels of a column. It sees the GPT-2's state, the column's position in the patch, the bytes above
+    it, and a square window of the columns before it, which reaches back over the patch's edge.
+    """
+
+    MAX_FEATURES = 256  # the head runs once a column, so it must stay small
+
+    def __init__(self, width: int, height: int, patch_width: int) -> None:
+        super().__init__()
+        self.height, self.patch_width = height, patch_width
+        self.features = D = min(width, self.MAX_FEATURES)
+        byte_sizes = [min(8, height - top) for top in range(0, height, 8)]  # the last may have fewer pixels
+        self.encoder = nn.Sequential(nn.Linear(height * height, D), nn.ReLU())
+        self.from_window = nn.Linear(D, D)
+        self.from_state = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, D))  # a pretrained state is large
+        self.places = nn.Parameter(torch.zeros(patch_width, D))  # an embedding of each column's position
+        self.mix = nn.Sequential(nn.ReLU(), nn.Linear(D, D), nn.ReLU())
+        self.to_bytes = nn.ModuleList(nn.Linear(D, D // 2) for _ in byte_sizes)
+        self.from_above = nn.ModuleList(nn.Embedding(256, D // 2) for _ in byte_sizes[:-1])
+        self.outputs = nn.ModuleList(nn.Linear(D // 2, 2**size) for size in byte_sizes)
+        for table in self.from_above.parameters():
+            nn.init.normal_(table, std=0.3)  # about the size of what it is added to
+
+    def windows(self, patches: Tensor) -> Tensor:
+        """The window that ends with each column (B, T, W, H * H). Before the strip, all is blank."""
+        H = self.height
+        pixels = F.pad(patches.flatten(1), ((H - 1) * H, 0))
+        windows = pixels.unfold(1, H * H, H)  # pixels are stored column by column, so a step of H is one column
+        return windows.unflatten(1, (-1, self.patch_width))
+
+    def logits(self, column: Tensor, above: Sequence[Tensor]) -> Tensor:
+        """For a column's next byte, given what is known of the column (..., D) and the values of the bytes above."""
+        hidden = self.to_bytes[len(above)](column)
+        for index, value in enumerate(above):
+            hidden = hidden + self.from_above[index](value)
+        return self.outputs[len(above)](hidden.relu())
+
+    def loss(self, hidden: Tensor, encoded: Tensor, target: Tensor) -> Tensor:
+        """The exact negative log-likelihood, per pixel. `encoded` begins one patch before `target`."""
+        # A column is predicted from the window that ends one column earlier, so move all windows right by one column,
+        # over the edges of patches too. The last one wraps around into patch 0, which is not predicted.
+        before = encoded.flatten(1, 2).roll(1, dims=1).view_as(encoded)[:, 1:]
+        columns = self.mix(self.from_state(hidden)[:, :, None] + self.places + self.from_window(before))  # (B, T, W, D)
+        pixels = target.long().unflatten(-1, (self.patch_width, self.height))  # (B, T, W, H)
+        shifts = torch.arange(self.height, device=target.device) % 8
+        # Each byte as a number from 0 to 255, with its top pixel as the lowest bit.
+        values = [byte.sum(dim=-1) for byte in (pixels << shifts).split(8, dim=-1)]  # each (B, T, W)
+        losses = []
+        for index, value in enumerate(values):
+            logits = self.logits(columns, values[:index])
+            losses.append(F.cross_entropy(logits.flatten(0, 2), value.flatten(), reduction="none").view_as(value))
+        return torch.cat(losses, dim=-1).sum(dim=-1) / target.shape[-1]
+
+    def predict(self, hidden: Tensor, windows: Tensor, temperature: float) -> Tensor:
+        """Sample the patch (B, T, P) that follows each patch's last window, a byte at a time."""
+        state, window, drawn = self.from_state(hidden), windows[:, :, -1], []
+        shifts = torch.arange(8, device=window.device)
+        for place in self.places:
+            column = self.mix(state + place + self.from_window(self.encoder(window)))
+            values: list[Tensor] = []
+            for _ in self.outputs:
+                values.append(sample_index(self.logits(column, values), temperature))
+            bits = (torch.stack(values, dim=-1)[..., None] >> shifts) & 1  # (B, T, bytes, 8)
+            drawn.append(bits.flatten(-2)[..., : self.height].to(window.dtype))
+            window = torch.cat([window[..., self.height :], drawn[-1]], dim=-1)
+        return torch.cat(drawn, dim=-1)
+
+
+def sample_index(logits: Tensor, temperature: float) -> Tensor:
+    """A draw from softmax(logits / temperature), by Gumbel's trick, which also holds at a temperature of 0."""
+    gumbel = -torch.empty_like(logits).exponential_().log()
+    return (logits + temperature * gumbel).argmax(dim=-1)
+
+
 class LatentGPT2(nn.Module):
     """A GPT-2 between patches and a head. Every head has `windows`, `encoder`, `loss` and `predict`.
 
@@ -155,7 +231,7 @@ class LatentGPT2(nn.Module):
 
 
 class PatchEmbedding(nn.Module):
-    """A linear layer, whose inputs may first be centred and scaled."""
+    """A linear layer. For the other heads, `start_from_data` centres and scales its inputs."""
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
@@ -164,81 +240,6 @@ class PatchEmbedding(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.linear((inputs - self.centre) * self.scale).to(inputs.dtype)
-
-
-class ColumnHead(nn.Module):
-    """p(patch) = product over its columns, and over the bytes of each, of softmax(byte | all that came before).
-
-    A byte is eight pixels of a column. It sees the GPT-2's state, the column's position in the patch, the bytes above
-    it, and a square window of the columns before it, which reaches back over the patch's edge.
-    """
-
-    MAX_FEATURES = 256  # the head runs once a column, so it must stay small
-
-    def __init__(self, width: int, height: int, patch_width: int) -> None:
-        super().__init__()
-        self.height, self.patch_width = height, patch_width
-        self.features = D = min(width, self.MAX_FEATURES)
-        byte_sizes = [min(8, height - top) for top in range(0, height, 8)]  # the last may have fewer pixels
-        self.encoder = nn.Sequential(nn.Linear(height * height, D), nn.ReLU())
-        self.from_window = nn.Linear(D, D)
-        self.from_state = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, D))  # a pretrained state is large
-        self.places = nn.Parameter(torch.zeros(patch_width, D))  # an embedding of each column's position
-        self.mix = nn.Sequential(nn.ReLU(), nn.Linear(D, D), nn.ReLU())
-        self.to_bytes = nn.ModuleList(nn.Linear(D, D // 2) for _ in byte_sizes)
-        self.from_above = nn.ModuleList(nn.Embedding(256, D // 2) for _ in byte_sizes[:-1])
-        self.outputs = nn.ModuleList(nn.Linear(D // 2, 2**size) for size in byte_sizes)
-        for table in self.from_above.parameters():
-            nn.init.normal_(table, std=0.3)  # about the size of what it is added to
-
-    def windows(self, patches: Tensor) -> Tensor:
-        """The window that ends with each column (B, T, W, H * H). Before the strip, all is blank."""
-        H = self.height
-        pixels = F.pad(patches.flatten(1), ((H - 1) * H, 0))
-        windows = pixels.unfold(1, H * H, H)  # pixels are stored column by column, so a step of H is one column
-        return windows.unflatten(1, (-1, self.patch_width))
-
-    def logits(self, column: Tensor, above: Sequence[Tensor]) -> Tensor:
-        """For a column's next byte, given what is known of the column (..., D) and the values of the bytes above."""
-        hidden = self.to_bytes[len(above)](column)
-        for index, value in enumerate(above):
-            hidden = hidden + self.from_above[index](value)
-        return self.outputs[len(above)](hidden.relu())
-
-    def loss(self, hidden: Tensor, encoded: Tensor, target: Tensor) -> Tensor:
-        """The exact negative log-likelihood, per pixel. `encoded` begins one patch before `target`."""
-        # A column is predicted from the window that ends one column earlier. What wraps lands in the unscored patch 0.
-        before = encoded.flatten(1, 2).roll(1, dims=1).view_as(encoded)[:, 1:]
-        columns = self.mix(self.from_state(hidden)[:, :, None] + self.places + self.from_window(before))  # (B, T, W, D)
-        pixels = target.long().unflatten(-1, (self.patch_width, self.height))  # (B, T, W, H)
-        shifts = torch.arange(self.height, device=target.device) % 8
-        # Each byte as a number from 0 to 255, with its top pixel as the lowest bit.
-        values = [byte.sum(dim=-1) for byte in (pixels << shifts).split(8, dim=-1)]  # each (B, T, W)
-        losses = []
-        for index, value in enumerate(values):
-            logits = self.logits(columns, values[:index])
-            losses.append(F.cross_entropy(logits.flatten(0, 2), value.flatten(), reduction="none").view_as(value))
-        return torch.cat(losses, dim=-1).sum(dim=-1) / target.shape[-1]
-
-    def predict(self, hidden: Tensor, windows: Tensor, temperature: float) -> Tensor:
-        """Sample the patch (B, T, P) that follows each patch's last window, a byte at a time."""
-        state, window, drawn = self.from_state(hidden), windows[:, :, -1], []
-        shifts = torch.arange(8, device=window.device)
-        for place in self.places:
-            column = self.mix(state + place + self.from_window(self.encoder(window)))
-            values: list[Tensor] = []
-            for _ in self.outputs:
-                values.append(sample_index(self.logits(column, values), temperature))
-            bits = (torch.stack(values, dim=-1)[..., None] >> shifts) & 1  # (B, T, bytes, 8)
-            drawn.append(bits.flatten(-2)[..., : self.height].to(window.dtype))
-            window = torch.cat([window[..., self.height :], drawn[-1]], dim=-1)
-        return torch.cat(drawn, dim=-1)
-
-
-def sample_index(logits: Tensor, temperature: float) -> Tensor:
-    """A draw from softmax(logits / temperature), by Gumbel's trick, which also holds at a temperature of 0."""
-    gumbel = -torch.empty_like(logits).exponential_().log()
-    return (logits + temperature * gumbel).argmax(dim=-1)
 
 
 # ---------------------------------------------------------------- The loss of a batch
@@ -304,8 +305,9 @@ def main() -> None:
         """This rank's micro-batches, and the number of targets in the global batch."""
         indices = [index for _, index in common.global_batch(cfg, step, train.sizes)]
         mine = common.micro_batches(indices, cfg.micro_batch_size, world)
-        batches = draw_map(lambda part: Batch(*train.draw(part[0]), weights=part[1]), mine)
-        return list(batches), sum(train.record(index).patches - cfg.first_target for index in indices)
+        drawn = draw_map(train.draw, [rows for rows, _ in mine])
+        batches = [Batch(strips, is_text, weights) for (strips, is_text), (_, weights) in zip(drawn, mine, strict=True)]
+        return batches, sum(train.record(index).patches - cfg.first_target for index in indices)
 
     start, steps = checkpoints.step, cfg.max_steps
     log = Log(cfg, world, start, steps, train, cfg.exp_type)

@@ -164,7 +164,7 @@ Pair = tuple[np.ndarray, np.ndarray]  # the ids of a source and of its target
 def make_pair(corpus: "Corpus", index: int, seed: Sequence[int] = ()) -> Pair:
     """A supervised row as it is, or a window of text with its spans masked."""
     cfg, example = corpus.cfg, corpus[index]
-    source_length, tokens = example[0], example[1:]
+    source_length, tokens = example[0], example[1:]  # a window of text has no source yet, so its length is 0
     if source_length:
         return tokens[:source_length], tokens[source_length:]
     rng = np.random.default_rng([*seed, index, 1])
@@ -262,45 +262,25 @@ def main() -> None:
     optimizer = build_optimizer(parameters, cfg)
     scaler = torch.amp.GradScaler(enabled=False)  # never on: T5 overflows in fp16, so that is refused
     checkpoints.attach(model, [optimizer], scaler)  # on a resume, this loads them
-    step = checkpoints.step
 
     def draw(step: int) -> list[Pair]:
         """The global batch. The epoch is in the seed, so each epoch masks other spans."""
         drawn = common.global_batch(cfg, step, train.sizes)
         return [make_pair(train, index, (cfg.seed, epoch)) for epoch, index in drawn]
 
-    def load(step: int) -> list[Batch]:
-        """This rank's micro-batches."""
-        return collate(draw(step), cfg.micro_batch_size, world)
-
-    def save(name: str) -> None:
-        export(model, source, exports, name, step)
-
-    def report(scores: Json) -> Json:
-        """Log the scores, and export the model if it is the best so far."""
-        log.evaluation(step, scores)
-        if (valid or cfg.monitor) and metric.name in scores and exports.is_best(scores[metric.name]):
-            save("best")
-        return scores
-
-    def epochs_after(step: int) -> int:
-        return step * cfg.global_batch_size // len(train)
-
-    log = Log(cfg, world, step, steps, train)
-    if steps and cfg.save_top_k == -1:
-        gigabytes = min(steps, epochs_after(steps)) * 4 * model.num_parameters() / 1e9
-        say(f"--save_top_k -1 keeps every epoch's weights, which take up to {gigabytes:,.3g} GB of disk")
+    start = checkpoints.step
+    last = start if is_out_of_patience(ranking, cfg.patience) else max(start, steps)  # the step that ends the run
+    log = Log(cfg, world, start, steps, train)
+    say_disk_needed(model, steps, train, cfg)
     min_lr = cfg.lr if cfg.min_lr is None else cfg.min_lr
-    if valid and (step == 0 or steps == 0):
-        log.evaluation(step, evaluate(wrapped, valid, world))
-    last_step = step if is_out_of_patience(ranking, cfg.patience) else steps
-    batches = load(step + 1) if step < last_step else []
-    while step < last_step:
-        step += 1
+    if valid and (start == 0 or steps == 0):
+        log.evaluation(start, evaluate(wrapped, valid, world))
+    batches = collate(draw(start + 1), cfg.micro_batch_size, world) if start < last else []
+    for step in range(start + 1, last + 1):
         common.seed_step(cfg.seed, step, world.rank)
         loss = batch_backward(wrapped, batches, world)
         dist.all_reduce(loss)
-        batches = load(step + 1)  # the device is still busy, and the host first waits for it at .item()
+        batches = collate(draw(step + 1), cfg.micro_batch_size, world)  # the host first waits for the device at .item()
 
         grad_norm = common.whole(nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or math.inf)).item()
         common.require_finite(step, grad_norm, scaler)
@@ -315,27 +295,34 @@ def main() -> None:
         log.train(step, loss=epoch_losses[-1], grad_norm=grad_norm, lr=lr)
         if cfg.show_training_ex and step % cfg.show_training_ex == 0:
             show_example(wrapped, draw(step)[0], source.tokenizer, world)
-        epoch, scores = epochs_after(step), Json()
-        if epoch > epochs_after(step - 1):  # an epoch has ended
-            scores = report({"epoch": epoch, "avg_train_loss": float(np.mean(epoch_losses))})
+        epoch = step * cfg.global_batch_size // len(train)
+        epoch_ended = epoch > (step - 1) * cfg.global_batch_size // len(train)
+        scores = {"epoch": epoch, "avg_train_loss": float(np.mean(epoch_losses))} if epoch_ended else {}
+        is_due = common.due(step, cfg.eval_steps, steps)
+        if valid and (is_due or (epoch_ended and needs_validation(epoch, ranking, metric, cfg))):
+            scores |= evaluate(wrapped, valid, world)
+        if scores:
+            log.evaluation(step, scores)
+        if (valid or cfg.monitor) and metric.name in scores and exports.is_best(scores[metric.name]):
+            export(model, source, exports, "best", step)
+        if epoch_ended:
             epoch_losses.clear()
-            if valid and (common.due(step, cfg.eval_steps, steps) or needs_validation(epoch, metric, cfg)):
-                scores |= report(evaluate(wrapped, valid, world))
             if metric.name in scores:
                 ranking[epoch] = scores[metric.name] * (1 if metric.mode == "min" else -1)
-            keep_epoch(epoch, ranking, save, cfg)
+            if cfg.save_top_k == -1 or epoch in best_first(ranking)[: cfg.save_top_k]:
+                export(model, source, exports, f"epochs/epoch_{epoch:04d}", step)
+                remove_outranked(ranking, cfg)
             if is_out_of_patience(ranking, cfg.patience):
-                last_step = step
-        if valid and "valid_loss" not in scores and common.due(step, cfg.eval_steps, last_step):
-            report(evaluate(wrapped, valid, world))
-        if step < last_step and stop.on_any_rank(world):
+                say(f"stopping early: {metric.name} has not improved since epoch {best_first(ranking)[0]}")
+                last = step
+                checkpoints.save(step)
+                break
+        if step < steps and stop.on_any_rank(world):
             checkpoints.save(step, stopping=True)
             return log.close()
-        if common.due(step, cfg.save_steps, last_step):
+        if common.due(step, cfg.save_steps, steps):
             checkpoints.save(step)
-    if step < steps:
-        say(f"stopping early: {metric.name} has not improved since epoch {best_first(ranking)[0]}")
-    save("final")
+    export(model, source, exports, "final", last)
     log.finish(exports)
     stop.restore_handlers()
 
@@ -437,9 +424,7 @@ def row_record(row: Row) -> Record:
         cure = "fill it, name its column with --fields source=COLUMN, or read a document with --fields text=COLUMN"
         source = row.sources("source") and row.text("source").strip()
         require(source, f"{row.where}: the row has a target and no source; {cure}")
-        # Of several right answers, the first. A table's cell may also hold a JSON object that the model is to generate.
-        first = row.text("target") if row.is_table and isinstance(answers[0], dict) else answers[0]
-        if target := row.checked("target", first).strip():
+        if target := row.checked("target", answers[0]).strip():  # of several right answers, the first
             return str(source), target
     is_document = "text" in named if named else row.sources("text") or not row.sources("target")
     text = row.text("text").strip() if is_document else ""
@@ -734,14 +719,16 @@ def export(t5: Any, source: models.Source, exports: Exports, name: str, step: in
     write()
 
 
-def keep_epoch(epoch: int, ranking: dict[int, float], save: Callable[[str], None], cfg: Config) -> None:
-    """Export the epoch if it is among the best. Only then are the epochs that it outranks removed."""
-    ranked, top_k = best_first(ranking), cfg.save_top_k
-    if top_k == -1 or epoch in ranked[:top_k]:
-        save(f"epochs/epoch_{epoch:04d}")
-        if top_k > 0 and dist.get_rank() == 0:
-            for outranked in ranked[top_k:]:
-                disk.remove(Path(cfg.output_dir, f"epochs/epoch_{outranked:04d}"))
+def remove_outranked(ranking: dict[int, float], cfg: Config) -> None:
+    if cfg.save_top_k > 0 and dist.get_rank() == 0:
+        for epoch in best_first(ranking)[cfg.save_top_k :]:
+            disk.remove(Path(cfg.output_dir, f"epochs/epoch_{epoch:04d}"))
+
+
+def say_disk_needed(t5: Any, steps: int, train: Corpus, cfg: Config) -> None:
+    if steps and cfg.save_top_k == -1:
+        gigabytes = min(steps, steps * cfg.global_batch_size // len(train)) * 4 * t5.num_parameters() / 1e9
+        say(f"--save_top_k -1 keeps every epoch's weights, which take up to {gigabytes:,.3g} GB of disk")
 
 
 def pick_metric(cfg: Config, valid: Corpus | None) -> Metric:
@@ -763,14 +750,17 @@ def best_first(ranking: dict[int, float]) -> list[int]:
     return sorted(ranking, key=ranking.__getitem__)
 
 
-def needs_validation(epoch: int, metric: Metric, cfg: Config) -> Any:
-    if cfg.check_val_every_n_epoch:
-        return epoch % cfg.check_val_every_n_epoch == 0
-    return metric.data and (cfg.patience or cfg.save_top_k > 0)
+def needs_validation(epoch: int, ranking: dict[int, float], metric: Metric, cfg: Config) -> bool:
+    """At the end of an epoch: if that is asked for, if validation ranks the epochs, or if this one may be the last."""
+    every = cfg.check_val_every_n_epoch
+    if metric.data:
+        return epoch % every == 0 if every else cfg.patience > 0 or cfg.save_top_k > 0
+    return bool(every and epoch % every == 0) or is_out_of_patience(ranking | {epoch: math.inf}, cfg.patience)
 
 
 def is_out_of_patience(ranking: dict[int, float], patience: int) -> bool:
-    return 0 < patience <= sum(epoch > best for best in best_first(ranking)[:1] for epoch in ranking)
+    best = min(ranking, key=ranking.__getitem__, default=0)
+    return 0 < patience <= sum(epoch > best for epoch in ranking)
 
 
 # ---------------------------------------------------------------- Flags and launching

@@ -31,7 +31,7 @@ class Checkpoints:
         self.fixed = {name: getattr(cfg, name) for name in names} | digests
         self.step: int = self._claim()
         self.progress: Json = _read(_path(self.folder, self.step))["progress"] if self.step else {}
-        self.progress.setdefault("began_with", {name: self.fixed[name] for name in (*names, *digests)})
+        self.progress.setdefault("began_with", dict(self.fixed))
 
     @on_rank_zero
     def _claim(self) -> int:
@@ -47,7 +47,7 @@ class Checkpoints:
         require(newest or not steps, f"every checkpoint in {folder} is damaged; restore one or start anew")
         self.fixed["model_name_or_path"] = disk.model_identity(self.cfg.model_name_or_path, not self.cfg.from_scratch)
         if newest:
-            self._refuse_changes(_read(_path(folder, newest)))
+            self._refuse_changes(_path(folder, newest))
         for path in (_path(folder, step) for step in steps if step > newest):
             say(f"notice: {path} is damaged; going back to step {newest}")
             disk.remove(path.with_suffix(".damaged"))
@@ -57,12 +57,13 @@ class Checkpoints:
         (folder / "STOPPED").unlink(missing_ok=True)
         return newest
 
-    def _refuse_changes(self, state: Json) -> None:
+    def _refuse_changes(self, path: Path) -> None:
+        state = _read(path)
         for name, was in state["fixed"].items():
             now = self.fixed.get(name)
             if was == now or (self.cfg.only_exports and name in ("train_data", "global_batch_size")):
                 continue
-            if name != "train_data" or not upgrade.accepts_corrected_data(state, self.folder, self.cfg.train_data):
+            if name != "train_data" or not upgrade.accepts_corrected_data(state, path, self.cfg):
                 fail(f"--resume: --{name} has changed ({was!r}, now {now!r}); undo that, or start a new run")
 
     def attach(self, model: nn.Module, optimizers: Sequence[Any], scaler: torch.amp.GradScaler) -> None:
@@ -152,7 +153,7 @@ def _lock(folder: Path) -> Any:
     try:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
-        fail(f"--output_dir {folder} is in use; end that job or choose another folder. Ranks start by torchrun")
+        fail(f"--output_dir {folder} is in use; end that job or choose another folder. For several ranks, use torchrun")
     except OSError as error:
         say(f"notice: --output_dir cannot be locked ({error.strerror}); do not give it to a second job")
     return lock

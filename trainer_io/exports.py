@@ -29,8 +29,8 @@ class Metric(NamedTuple):
 class Exports:
     def __init__(self, output_dir: str, metric: Metric, progress: Json) -> None:
         self.folder, self.metric = Path(output_dir), metric
-        self.run: Json = progress["began_with"]  # a run that saved no checkpoint may start again as another
-        self.records: Json = progress.get("records", {})  # of folders that hold none themselves
+        self.run: Json = progress["began_with"]  # with no checkpoint, --resume may change the model or the data
+        self.records: Json = progress.get("records", {})  # for exports that have no RECORD file
         self.score: float | None = None  # that `is_best` last accepted
         self.final = self.folder / "final"
 

@@ -108,7 +108,7 @@ class Row:
             columns.found |= {name: "ignored" for name in self.cells if name not in columns.found}
 
     def sources(self, role: str) -> list[str]:
-        """The columns or templates that have `role`. An entry of --fields holds where a row has a column of it."""
+        """The columns or templates that have `role`. A row that lacks the columns of --fields goes by its names."""
         entries = [entry for entry in self.columns.entries if any(self._cell(c) is not None for c in entry.columns)]
         if named := [entry.value for entry in entries if entry.role == role]:
             return named
@@ -123,8 +123,10 @@ class Row:
 
     def items(self, role: str, required: bool = True) -> list[Any]:
         """All that has `role`, in any number of columns, each of which may hold a list. Empty cells give nothing."""
-        values = [_unpacked(value) if self.is_table else value for value in self._values(role, required)]
-        items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+        items = []
+        for value in self._values(role, required):
+            unpacked = _unpacked(value) if self.is_table else value
+            items += unpacked if isinstance(unpacked, list) else [value]
         return [item for item in items if item not in ("", None)]
 
     def checked(self, name: str, text: Any) -> str:

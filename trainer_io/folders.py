@@ -1,4 +1,4 @@
-"""Turn the paths of a data flag into files. What a folder leaves ambiguous is refused."""
+"""Find the data files behind the paths of a flag. What a folder leaves ambiguous is refused."""
 
 import os
 import re
@@ -24,7 +24,10 @@ def data_files(
     valid = [file for path in valid_data if trains for file in _files_at(path, "--valid_data", suffixes, set())]
     held_out = {uncompressed(file.resolve()) for file in valid}
     named = [file for path in paths for file in _files_at(path, flag_name, suffixes, held_out)]
-    files = [file for file in named if uncompressed(file.resolve()) not in held_out] or named
+    files = [file for file in named if uncompressed(file.resolve()) not in held_out]
+    if not files:
+        say("notice: all of --train_data is also in --valid_data, so the scores are of data that is trained on")
+        files = named
     folders = [folder for path in paths if (folder := Path(path).expanduser()).is_dir() and folder not in named]
     if left_out := sorted({*named, *(file for folder in folders for file in folder.glob("[!.]*"))} - set(files)):
         say(f"notice: {flag_name} leaves out {len(left_out)} of another split or kind: {_names(left_out)}")
@@ -72,14 +75,17 @@ def _of_split(splits: dict[Path, str], flag_name: str, folder: Path) -> list[Pat
 
 
 def _splits(files: list[Path]) -> dict[Path, str]:
-    """The split that each file's name states, or "". In a title, as in the_great_train_robbery, a word is no split."""
+    """The split that each file's name states, or "".
+
+    A word of a book's title states none, as in the_great_train_robbery.txt or the_acid_test.txt. But my_text_test.txt
+    is no title where its sibling my_text_train.txt or my_text.txt stands beside it.
+    """
     parsed = {file: _parse_name(file) for file in files}
-    known = set(parsed.values())
-    splits = {}
+    known, splits = set(parsed.values()), {}
     for file, (split, before, after) in parsed.items():
+        is_title = len(before + after) > 1 and (split == "test" or (split == "train" and before and after))
         has_sibling = any((other, before, after) in known for other in {"", "train", "valid", "test"} - {split})
-        is_plain = len(before + after) <= 1 or (not after and split != "test")
-        splits[file] = split if is_plain or has_sibling else ""
+        splits[file] = "" if suffix(file) == ".txt" and is_title and not has_sibling else split
     return splits
 
 

@@ -17,13 +17,15 @@ from common import or_fail
 def kept_in_files(folder: str) -> Any:
     """While this context is open, each new weight moves into a mapped file, which goes when the weight does."""
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or transformers' threads would read ahead, into memory
+    problem = f"--cache_dir {folder} must be writable, with room for the weights"
+    with or_fail(OSError, problem):
+        os.makedirs(os.path.expanduser(folder), exist_ok=True)
 
     def move(_: nn.Module, __: str, weight: Tensor) -> None:
         if weight.is_meta or not weight.numel() or weight.untyped_storage().filename:
             return
-        problem = f"--cache_dir {folder} needs room for the weights"
         with or_fail(OSError, problem), tempfile.NamedTemporaryFile(dir=os.path.expanduser(folder)) as file:
-            file.write(weight.detach().contiguous().view(-1).view(torch.uint8).numpy())  # a full disk shows here
+            file.write(weight.detach().contiguous().view(-1).view(torch.uint8).numpy().data)  # a full disk shows here
             file.flush()
             mapped = torch.from_file(file.name, shared=True, size=weight.numel(), dtype=weight.dtype)
         weight.data = mapped.view_as(weight)

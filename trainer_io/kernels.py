@@ -27,7 +27,7 @@ def pick_attention(config: Any, world: World, from_scratch: bool, length: int | 
     model_class = transformers.MODEL_MAPPING[type(config)]
     code = vars(sys.modules[model_class.__module__])
     # On short rows a CPU's fused bf16 kernel takes two or three times as long as eager attention. But that rounds its
-    # scores to bf16, and a trained GPT-2's pass 128, where they would go in steps of 1.
+    # scores to bf16, and those of a trained GPT-2 exceed 128, where bf16 goes in steps of 1.
     is_trained_decoder = not from_scratch and (length or config.model_type == "gpt2")
     needs_precision = is_trained_decoder or getattr(config, "reorder_and_upcast_attn", False)
     eager = (
@@ -44,8 +44,8 @@ def pick_attention(config: Any, world: World, from_scratch: bool, length: int | 
 
 def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
     """Only flash attention takes grouped queries. In fp32 or before Ampere, torch would take its quadratic kernel."""
-    groups = query.shape[1] // key.shape[1]
-    if groups > 1 and attention_mask is None and query.is_cuda:
+    groups = query.shape[1] // key.shape[1]  # with a mask or other sizes of heads, transformers repeats the keys itself
+    if groups > 1 and query.is_cuda and attention_mask is None and key.shape[-1] == value.shape[-1] <= 256:
         is_half = torch.is_autocast_enabled() or query.dtype != torch.float32
         if not is_half or torch.cuda.get_device_properties(query.device).major < 8:
             key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)

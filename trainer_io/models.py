@@ -43,7 +43,8 @@ class Source:
 
     def loading(self) -> Any:
         """The hub, the config and the weights each fail in their own way."""
-        problem = f"--model_name_or_path {self.name} does not load"
+        kind = ", which is a folder here," if Path(self.name).is_dir() else ""  # and so hides that name on the hub
+        problem = f"--model_name_or_path {self.name}{kind} does not load"
         if self.overrides:
             return or_fail(Exception, f"{problem} with these --config_overrides", "another shape needs --from_scratch")
         return or_fail(Exception, problem, "give a name on the hub, or a complete model folder, such as RUN/final")
@@ -86,6 +87,8 @@ class Source:
         for module in list(model.modules()):
             if isinstance(getattr(module, "act", None), transformers.activations.NewGELUActivation):
                 module.act = nn.GELU("tanh")  # the same function in one kernel, not eight
+        if self.tokenizer is not None:
+            self._train_padding_row(model.get_input_embeddings())
         if model.can_generate():  # the source's ways of sampling go into the export, and are not used here
             own = self.generation_config = model.generation_config
             if self.tokenizer is not None:
@@ -94,8 +97,16 @@ class Source:
             model.generation_config = transformers.GenerationConfig(**{name: getattr(own, name) for name in ids})
         return model.train()
 
+    def _train_padding_row(self, embedding: Any) -> None:
+        """The embedding of padding starts at zero and never learns. That is wrong where texts hold that token too."""
+        row = getattr(embedding, "padding_idx", None)
+        if row is not None and (row != self.tokenizer.pad_token_id or row == end_id(self.tokenizer)):
+            embedding.padding_idx = None
+            if self.cfg.from_scratch:
+                nn.init.normal_(embedding.weight[row], std=0.02)
+
     def _pretrained(self, auto_class: Any, dtype: torch.dtype, has_own_code: bool) -> Any:
-        is_new_run = not self.cfg.is_resuming
+        is_new_run = not self.cfg.is_resuming  # a checkpoint brings all weights, whatever the source lacks
         has_adapter = is_new_run and transformers.utils.find_adapter_config_file(self.name)
         require(not has_adapter, f"{self.name} holds an adapter; merge it first, with merge_and_unload")
         # By default, transformers would fetch kernels from the hub once the model is on a GPU.

@@ -109,9 +109,13 @@ def arrow_rows(path: Path) -> Rows:
 
 def find_header(path: Path, encoding: str, names: str) -> tuple[int, str] | None:
     """The first of a table's top lines with a column that matches `names`: the lines above it, and its separator."""
-    for skip, (_, line) in enumerate(itertools.islice(read_lines(path, encoding), 10)):
+    top = [line[:100_000].lower() for _, line in itertools.islice(read_lines(path, encoding), 10)]
+    for skip, line in enumerate(top):
         for separator in "\t,;|" if suffix(path) == ".tsv" else ",;\t|":
-            if any(re.fullmatch(names, cell.strip('" \t\n').lower()) for cell in line[:100_000].split(separator)):
+            cells = [cell.strip('" \t\n') for cell in line.split(separator)]
+            is_comment = line.startswith("# ")
+            is_data = skip and any(map(str.isdigit, cells))  # such as 1,text,Hello below the header id,type,content
+            if any(re.fullmatch(names, cell) for cell in cells) and not is_comment and not is_data:
                 return skip, separator
     return None
 

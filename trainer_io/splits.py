@@ -1,24 +1,25 @@
 """From the data flags to the data sets of a run: one to train on, and those to evaluate on."""
 
 import math
+import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from common import Flags, Json, require
+from common import Flags, Json, require, say
 from trainer_io import sample
 from trainer_io.folders import data_files
 from trainer_io.readers import uncompressed
 
-MAX_NAMED_SETS = 10  # past this many paths, those whose names differ only in numbers are shards of one set
+MAX_NAMED_SETS = 16  # past this many paths, those whose names differ only in numbers are shards of one set
 
 
 class Split(NamedTuple):
     flag: str
     sources: list[list[Path]]  # the files of each path that has a weight; without weights, one list of all files
-    most: int = 0  # examples to keep; 0 keeps all
-    is_part: bool = False  # of the validation data, which has been checked as a whole
+    most: int = 0  # --max_valid_samples, where that applies
+    is_part: bool = False  # one path of --valid_data; the checks that refuse data look only at all paths together
     is_sample: bool = False
 
     @property
@@ -54,13 +55,16 @@ def _weighted_sources(paths: list[str], weights: list[float], files: list[Path])
 
 
 def _named_sets(paths: list[str]) -> dict[str, list[str]]:
-    names = [uncompressed(Path(path).absolute()).stem for path in paths]
+    stems = [uncompressed(Path(os.path.abspath(path))).with_suffix("") for path in paths]
+    names = [stem.name for stem in stems]
+    if len(set(names)) < len(names):  # as for news/valid.txt and code/valid.txt
+        names = [os.path.relpath(stem, os.path.commonpath(stems)) for stem in stems]
     if len(paths) > MAX_NAMED_SETS:
         names = [re.sub(r"[-_.]*\d+(-of)?", "", name) for name in names]
-    elif len(set(names)) < len(names):  # as for news/valid.txt and code/valid.txt
-        names = [f"{Path(path).absolute().parent.name}/{name}" for path, name in zip(paths, names, strict=True)]
     sets = {"": paths} if paths else {}
-    if 1 < len(set(names)) <= MAX_NAMED_SETS:
+    if len(set(names)) > MAX_NAMED_SETS:
+        say(f"notice: --valid_data has over {MAX_NAMED_SETS} sets, so it is scored only as a whole")
+    elif len(set(names)) > 1:
         for path, name in zip(paths, names, strict=True):
             sets.setdefault(f"/{name}", []).append(path)
     return sets

@@ -9,33 +9,36 @@ import numpy as np
 import torch
 import transformers
 
-from common import C, Flags, Json, or_fail, say
+from common import C, Flags, Json, or_fail, require, say
 from trainer_io import FORMAT, checkpoints, disk, upgrade
 
 
 def restore(cfg: C) -> C:
-    """On a resume, the run's own flags under those of this command line."""
-    folder, given = Path(cfg.output_dir), {name: getattr(cfg, name) for name in cfg.given}
+    """On a resume, fill in the flags that this command line does not give with the run's own."""
     if not cfg.resume:
         return cfg
-    is_resuming = any(folder.glob("checkpoints/step_*"))
-    saved = upgrade.flags(disk.read_json(folder / "run.json"), checkpoints.newest_flags(folder))
-    # A start that never got to its first step may have been refused, so a complete command takes nothing from it.
-    if not saved or ("train_data" in given and not is_resuming and not (folder / "metrics.jsonl").exists()):
+    folder, given = Path(cfg.output_dir), {name: getattr(cfg, name) for name in cfg.given}
+    has_checkpoint, has_begun = any(folder.glob("checkpoints/step_*")), (folder / "metrics.jsonl").exists()
+    saved = upgrade.flags(disk.read_json(folder / "run.json"), checkpoints.newest_flags(folder), has_checkpoint)
+    # A start that did not get to its first step may have been refused. A corrected command must not get its flags.
+    if not saved or ("train_data" in given and not has_checkpoint and not has_begun):
         say(f"notice: {folder} holds no run to resume, so this is a new one")
         return cfg
-    names = {entry.name for entry in fields(cfg) if entry.init} - set(cfg.NOT_RESTORED if is_resuming else ())
+    if given.get("max_steps") == 0 and saved.get("max_steps") != 0:
+        require(has_checkpoint, f"--max_steps 0: {folder} has no checkpoint to export yet; --resume it without that")
+    names = {entry.name for entry in fields(cfg) if entry.init} - set(cfg.NOT_RESTORED if has_checkpoint else ())
     restored = {name: saved[name] for name in names & saved.keys() if not _is_outdated(name, saved[name], given)}
-    cfg = type(cfg)(**restored | given | {"output_dir": cfg.output_dir})
-    cfg.given = sorted({*given, *restored.keys() & saved.get("given", ())})
-    cfg.is_resuming = is_resuming
+    flags: Json = restored | given | {"output_dir": cfg.output_dir}
+    cfg = type(cfg)(**flags)
+    cfg.given = sorted({*given, *restored.keys() & saved.get("given", restored)})
+    cfg.is_resuming = has_checkpoint
     return cfg
 
 
 def _is_outdated(name: str, value: object, given: Json) -> bool:
-    """A new length replaces the old one, a length of 0 is not kept, and an export evaluates only on given data."""
-    if name in ("max_steps", "max_epochs"):
+    if name in ("max_steps", "max_epochs"):  # a new length replaces the old one, and 0 was only an evaluation
         return "max_steps" in given or "max_epochs" in given or value == 0
+    # An export evaluates only on the data that it is given, since the run's own may be gone.
     return given.get("max_steps") == 0 and name.endswith("_data") and name != "train_data"
 
 

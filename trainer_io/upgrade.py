@@ -7,34 +7,35 @@ import os
 import string
 from pathlib import Path
 
-from common import Json, require, say
+from common import Flags, Json, require, say
 from trainer_io import FORMAT, disk
 
 # A trainer is known by a flag that only it has. With each: the defaults that it had until format 3.
 _OLD_DEFAULTS: dict[str, Json] = {
-    "pooling": {"max_steps": 10_000},
-    "dropout_mode": {"from_scratch": True, "balance_experts": False},
-    "dpi": {"head": "plain", "optim": "AdamW", "lr": 1.5e-4},
+    "pooling": {"max_steps": 10_000},  # grad_cache.py
+    "dropout_mode": {"from_scratch": True, "balance_experts": False},  # gpt2_pretrain.py
+    "dpi": {"optim": "AdamW", "lr": 1.5e-4},  # latent_gpt2.py
     "seed": {"keep_layer_types": False},  # all four
 }
 
 
-def flags(run: Json, of_checkpoint: Json) -> Json:
-    """A run's flags, from its run.json and its newest checkpoint. Either may be empty."""
+def flags(run: Json, of_checkpoint: Json, has_checkpoint: bool) -> Json:
+    """A run's flags, from its run.json and its newest checkpoint. Either may be empty.
+
+    Without a checkpoint, only those that were given count: what was derived from them is derived again.
+    """
     require(run.get("format", 0) <= FORMAT, "--resume: this run was written by a newer release; upgrade to resume it")
-    if run.get("format") == FORMAT:
-        return of_checkpoint | run["flags"]
-    # An old run.json also holds values that were derived from others, and checkpoints before format 3 hold few flags.
     of_run = run.get("flags", {})
-    given = [name for name in of_run.get("given", ()) if name != "max_steps" or of_run[name]]  # 0 was only an export
-    merged: Json = {}
+    given = {name: of_run[name] for name in of_run.get("given", ())}
+    if run.get("format") == FORMAT:
+        return of_run if has_checkpoint else given
+    merged: Json = {}  # checkpoints before format 3 hold only a few flags
     for telltale, defaults in _OLD_DEFAULTS.items():
         merged |= defaults if telltale in of_run or telltale in of_checkpoint else {}
-    merged |= disk.with_absolute_paths({name: of_run[name] for name in given}) | ({"given": given} if given else {})
     if "head" in of_run:  # a saved model may have brought it
         merged["head"] = of_run["head"]
-    merged |= of_checkpoint
-    if merged.get("max_epochs") is not None and "max_steps" not in merged.get("given", ()):
+    merged |= disk.with_absolute_paths(given) | ({"given": list(given)} if has_checkpoint else {}) | of_checkpoint
+    if merged.get("max_epochs") is not None and "max_steps" not in merged.get("given", given):
         merged["max_steps"] = None
     return merged
 
@@ -71,7 +72,7 @@ def _describe_exports(progress: Json, is_retriever: bool, run: Path) -> None:
         name = "ndcg@10" if is_retriever else "valid_loss" if metric else "avg_train_loss"
         metric = (name, "max" if is_retriever else "min", metric)
     last_step = max(int(path.name[5:].partition(".")[0]) for path in run.glob("checkpoints/step_[0-9]*"))
-    progress["records"] = {"final": {"step": last_step}}  # at the latest
+    progress["records"] = {"final": {"step": last_step}}  # it cannot be later than every checkpoint
     if "best" in progress:
         score = progress.pop("best") * (1 if metric[1] == "min" else -1)
         progress["records"]["best"] = {"metric": list(metric), "score": score}
@@ -79,13 +80,16 @@ def _describe_exports(progress: Json, is_retriever: bool, run: Path) -> None:
         progress["epoch_metric"] = list(metric)
 
 
-def accepts_corrected_data(state: Json, run: Path, train_data: list[str]) -> bool:
-    """Where today's reading of an old run's own files gives other examples, it goes on with those."""
-    earlier = flags(disk.read_json(run / "run.json"), state["settings"]).get("train_data", [])
-    are_its_own = all(any(Path(os.path.abspath(now)).is_relative_to(was) for was in earlier) for now in train_data)
-    if state["format"] == FORMAT or not are_its_own or bool(earlier) != bool(train_data):
-        return False
-    say(
-        f"notice: --train_data gives other examples than it did in format {state['format']}; the run goes on with these"
+def accepts_corrected_data(state: Json, path: Path, cfg: Flags) -> bool:
+    """Where today's reading of an old run's own, unchanged files gives other examples, it goes on with those."""
+    earlier = flags(disk.read_json(path.parents[1] / "run.json"), state["settings"], has_checkpoint=True)
+    paths, own = [Path(os.path.abspath(name)) for name in cfg.train_data], earlier.get("train_data", [])
+    are_its_own = bool(own) == bool(paths) and all(any(map(now.is_relative_to, own)) for now in paths)
+    changed = max((file.stat().st_mtime for now in paths for file in (now, *now.glob("*"))), default=0)
+    is_read_alike = all(
+        earlier.get(name, getattr(Flags(), name)) == getattr(cfg, name) for name in ("fields", "encoding")
     )
+    if state["format"] == FORMAT or not are_its_own or not is_read_alike or changed > path.stat().st_mtime:
+        return False
+    say(f"notice: --train_data gives other examples than in format {state['format']}; the run goes on with these")
     return True

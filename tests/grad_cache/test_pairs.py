@@ -160,6 +160,12 @@ def test_a_mark_that_only_the_wrong_rows_have(tmp_path, refusal):
     assert "a.jsonl:2: 'label' marks" in refusal(pairs, write(tmp_path / "a.jsonl", rows))
 
 
+def test_wrong_pairs_in_a_file_of_their_own(tmp_path, refusal):
+    files = [write(tmp_path / f"{mark}.csv", [{"query": "cat", "positive": "dog", "label": mark}]) for mark in (1, 0)]
+    read = grad_cache.read_pairs(files, Columns([], "utf-8", grad_cache.ROLES), grad_cache.Config())
+    assert "0.csv:2: 'label' marks" in refusal(list, read)
+
+
 def test_a_label_may_be_the_positive_itself(tmp_path):
     path = write(tmp_path / "a.csv", [{"query": "cat", "label": label} for label in ("no", "yes")])
     assert len(pairs(path, "positive=label")) == 2

@@ -41,9 +41,10 @@ def test_a_run_resumes_on_the_gpu_with_the_same_dropout(job, tmp_path):
 
 
 @pytest.mark.parametrize("flags", ["", "--precision fp16", "--precision bf16 --compile --gradient_checkpointing"])
-def test_a_sharded_causal_model_has_the_cpus_gradient(flags, assets, tmp_path):
-    model = build("llama", tmp_path / "model", assets, num_hidden_layers=2, **GROUPED)
-    job, shared = Job("gpt2", assets), f"--model_name_or_path {model} --from_scratch false --max_steps 1"
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_sharded_causal_model_has_the_cpus_gradient(family, flags, assets, tmp_path):
+    model = assets / "gpt2" if family == "gpt2" else build(family, tmp_path / "model", assets, **GROUPED)
+    job, shared = Job("gpt2", assets), f"--model_name_or_path {model} --from_scratch false --max_steps 1 --dropout 0"
     job.run(tmp_path / "cpu", shared)
     on_gpus = job.start(
         tmp_path / "gpu", f"{shared} {flags} --strategy fsdp", env=GPUS, ranks=RANKS, prelude=NO_OVERFLOW

@@ -158,3 +158,15 @@ def test_the_last_line_says_when_no_step_beat_the_start(job, tmp_path):
     name = "ndcg@10" if job.name == "grad_cache" else "valid_loss"
     score = f"{metrics(tmp_path, name)[0][name]:.4g}"
     assert f"no step beat the start, where {name} was {score}: the best since is {score}" in last
+
+
+def test_with_no_checkpoint_nothing_is_exported_and_derived_settings_are_derived_again(assets, tmp_path):
+    job = Job("gpt2", assets)
+    job.flags.remove("--from_scratch")
+    no_weights = shutil.copytree(job.model, tmp_path / "config", ignore=shutil.ignore_patterns("*.safetensors"))
+    job.start(
+        run := tmp_path / "run", "--eval_steps 1 --model_name_or_path", no_weights, prelude=at_step(3, KILL)
+    ).is_killed()
+    job.start(run, "--resume --max_steps 0").refuses("no checkpoint to export")
+    assert "from pretrained weights" in job.run(run, "--resume --max_steps 1").out
+    assert record(run / "best_earlier_1")["step"] == 2

@@ -71,9 +71,10 @@ def test_each_validation_path_gets_the_scores_that_it_would_get_alone(job, tmp_p
         (["a.txt"], [""]),
         (["news.jsonl.gz", "code/", "wiki.test.txt"], ["", "/news", "/code", "/wiki.test"]),
         (["news/valid.txt", "code/valid.txt"], ["", "/news/valid", "/code/valid"]),
+        (["news/data/valid.txt", "code/data/valid.txt"], ["", "/news/data/valid", "/code/data/valid"]),
         ([f"val_{n:06d}.bin" for n in range(99)], [""]),
         (["code.txt", *(f"web-{n:05d}-of-00020.parquet" for n in range(20))], ["", "/code", "/web"]),
-        ([f"{letter}.txt" for letter in "abcdefghijklmnop"], [""]),
+        ([f"{letter}.txt" for letter in "abcdefghijklmnopq"], [""]),
     ],
 )
 def test_the_names_of_validation_sets(paths, endings):

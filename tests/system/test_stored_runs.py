@@ -116,7 +116,10 @@ def test_a_run_whose_examples_were_corrected_goes_on_and_says_so(releases, asset
         put(tmp_path / "data" / name, "\n".join(sentences(40, len(name))))
     job.run(run, "--max_steps 2 --train_data", tmp_path / "data", **code_of(releases[3]))
     job.start(run, "--resume --train_data", tmp_path / "other.txt").refuses("--train_data has changed")
+    changed = shutil.copytree(run, tmp_path / "changed")
     out = job.run(run, "--resume --train_data", tmp_path / "data").out
+    put(tmp_path / "data/book.txt", "a cat " * 99)
+    job.start(changed, "--resume --train_data", tmp_path / "data").refuses("--train_data has changed")
     assert "resumed from" in out and "other examples" in out and len(metrics(run)) == 6
 
 

@@ -35,13 +35,23 @@ def test_tables_from_a_csv_writer(name, delimiter, header, quoting, tmp_path):
     assert pairs(put(tmp_path / name, text.getvalue(), "utf-8-sig")) == expected
 
 
-@pytest.mark.parametrize("above", ["My export\n", "sep=,\n", '# 12" rows; made today, by hand\n', "Report,\n,\n\n"])
+@pytest.mark.parametrize(
+    "above",
+    ["My export\n", "sep=,\n", "# columns: id, title, text\n", '# 12" rows; made today, by hand\n', "Report,\n,\n\n"],
+)
 def test_lines_above_the_header_make_no_difference(above, tmp_path):
     path = put(tmp_path / "a.csv", f'{above}id,text\n1,"a cat, a dog"\n2,a fish\n')
     assert texts(path) == texts(path, "text=TEXT") == ["a cat, a dog", "a fish"]
 
 
-@pytest.mark.parametrize("content", ["Review ID,Review Text\n1,a cat\n", "the cat sees a red dog,and a fish\n"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Review ID,Review Text\n1,a cat\n",
+        "id,type,content\n1,text,Hi\n2,image,A cat\n",
+        "the cat sees a red dog,and a fish\n",
+    ],
+)
 def test_a_table_is_never_read_as_plain_text(content, tmp_path, refusal):
     line = refusal(texts, put(tmp_path / "a.csv", content))
     assert "--fields" in line and content.splitlines()[0] in line

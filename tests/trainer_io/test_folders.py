@@ -41,6 +41,8 @@ def names_of(files):
             "a.txt the_acid_test.txt the_great_train_robbery.txt",
             None,
         ),
+        ("test-0-of-1-8c7c5afc6d.parquet train-0-of-1-a09b74b3ef.parquet", "train-0-of-1-a09b74b3ef.parquet", None),
+        ("train_en_de_large.txt valid_en_de.txt", "train_en_de_large.txt", "valid_en_de.txt"),
         ("a.txt test_driven_development.txt", "a.txt test_driven_development.txt", None),
         ("a.TXT.gz b.txt license_texts.txt", "a.TXT.gz b.txt license_texts.txt", None),
     ],
@@ -63,6 +65,7 @@ def test_each_flag_takes_its_own_files_and_names_the_rest(names, train, valid, t
         ("my_corpus_train.txt my_corpus_holdout.txt", "my_corpus_train.txt"),
         ("corpus.txt valid.txt", "corpus.txt"),
         ("my_corpus.txt my_corpus_test.txt", "my_corpus.txt"),
+        ("train_text_large.txt test_text_clean.txt", "train_text_large.txt"),
         ("train.csv train.jsonl", "train.jsonl"),
         ("a.txt a.txt.gz", "a.txt"),
     ],
@@ -86,6 +89,7 @@ def test_no_file_of_the_validation_data_is_trained_on_unless_it_is_all(tmp_path,
         assert names_of(data_files(paths, "--train_data", valid_data=held_out)) == "train.txt"
         assert "leaves out 1" in (out := capsys.readouterr().out) and "holdout.txt" in out
     assert names_of(data_files(held_out, "--train_data", valid_data=held_out)) == "holdout.txt"
+    assert "data that is trained on" in capsys.readouterr().out
 
 
 def test_a_file_that_may_not_be_read_is_named(tmp_path, refusal, monkeypatch):
