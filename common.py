@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, NoReturn, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_type_hints
 
 import numpy as np
 import torch
@@ -92,8 +92,8 @@ class Flags:
     NOT_RESTORED: ClassVar[tuple[str, ...]] = ("compile", "cache_dir")  # by --resume, since they are about the machine
 
     def __post_init__(self) -> None:
-        for entry in (*fields(Flags), *fields(self)):  # a restated flag keeps its bounds
-            name, hint, value = entry.name, entry.type, getattr(self, entry.name)
+        for name, hint in (*Flags.__annotations__.items(), *get_type_hints(type(self), include_extras=True).items()):
+            value = getattr(self, name)
             for kind in (hint, *get_args(hint)):  # it may stand in a union with None
                 if value is not None and hasattr(kind, "__metadata__"):
                     low, below = kind.__metadata__
@@ -346,11 +346,13 @@ def on_rank_zero(function: Callable[..., T]) -> Callable[..., T]:
 class StopFlag:
     """Raised when a scheduler, Ctrl-C or a closing terminal asks the run to save and leave."""
 
+    callers_handlers: ClassVar[dict[int, Any]] = {}  # they outlast a run that was refused
+
     def __init__(self) -> None:
         self.raised = False
         terminal = [number for number in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
-        numbers = [signal.SIGTERM, signal.SIGUSR1, *terminal]  # what nohup ignores stays ignored
-        self.earlier_handlers = {number: signal.signal(number, self._receive) for number in numbers}
+        for number in (signal.SIGTERM, signal.SIGUSR1, *terminal):  # what nohup ignores stays ignored
+            self.callers_handlers.setdefault(number, signal.signal(number, self._receive) or signal.SIG_DFL)
 
     def _receive(self, number: int, _: Any) -> None:
         self.raised = True
@@ -365,8 +367,8 @@ class StopFlag:
 
     def restore_handlers(self) -> None:
         """For a finished run. A stopped one keeps ours, since a launcher may repeat its signal."""
-        for number, handler in self.earlier_handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+        while self.callers_handlers:
+            signal.signal(*self.callers_handlers.popitem())
 
 
 # ---------------------------------------------------------------- A step

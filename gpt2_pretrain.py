@@ -568,7 +568,8 @@ def open_source(cfg: Config) -> models.Source:
 
 
 def initial_model(cfg: Config, source: models.Source, empty: bool = False) -> Any:
-    config, model = source.config, source.load_model(AutoModelForCausalLM, empty=empty)
+    config = source.config
+    model = source.load_model(AutoModelForCausalLM, empty=empty)
     if config.model_type == "gpt2" and cfg.from_scratch:
         for name, weight in model.named_parameters():
             if name.endswith("c_proj.weight"):  # as in the paper; some releases of transformers skip it

@@ -96,8 +96,8 @@ def cached_backward(
                 embeddings.append(encode(chunk))
 
         # Phase 2: differentiate the loss, as far back as the embeddings. This gradient is the cache.
-        loss, cache = loss_and_gradient(torch.cat(embeddings))
-        gradients = cache.split([len(part) for part in embeddings])
+        loss, cached = loss_and_gradient(torch.cat(embeddings))
+        gradients = cached.split([len(part) for part in embeddings])
 
         # Phase 3: replay each chunk with a graph, and let the chain rule carry its part of the cache to the weights.
         for chunk, seed, gradient in zip(chunks, seeds, gradients, strict=True):

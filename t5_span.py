@@ -619,7 +619,7 @@ class Adafactor(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in group["params"]:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
                 update = self._normalised(weight.grad, self.state[weight])
                 rms = update.norm(dim=-1).norm() / math.sqrt(update.numel())  # by rows, or a CPU loses digits
                 if group["weight_decay"]:

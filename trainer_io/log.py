@@ -135,7 +135,7 @@ def _announce(cfg: Flags, world: World, steps: int, sizes: list[int]) -> None:
         require(size, f"--train_weights: {path} is too short for one example; leave it out, with its weight")
         fraction = weight / sum(cfg.train_weights)
         say(f"  {path}: {size:,} examples, {fraction:.1%} of those drawn, {steps * batch * fraction / size:.3g} epochs")
-    if steps and batch > min(sizes):
+    if steps and batch > min(sizes, default=batch):
         say("notice: the global batch is larger than the data set, so examples can repeat within a step")
 
 

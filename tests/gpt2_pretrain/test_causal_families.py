@@ -84,7 +84,7 @@ def edited(folder, before, after):
 
 def test_a_hook_on_the_head_reaches_training_and_validation(assets, tmp_path):
     hook = "lambda _, __, logits: 30 * (logits / 10).tanh()"
-    line = "    model = source.load_model(AutoModelForCausalLM)\n"
+    line = "    model = source.load_model(AutoModelForCausalLM, empty=empty)\n"
     job, windows = one_batch_job(assets, assets / "gpt2", tmp_path)
     job.run(tmp_path / "run", root=edited(tmp_path, line, f"{line}    model.lm_head.register_forward_hook({hook})\n"))
     model = hf.AutoModelForCausalLM.from_pretrained(assets / "gpt2").eval()

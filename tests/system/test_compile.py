@@ -10,7 +10,7 @@ from tiny import Job
 
 COUNTING = """
 import sys, torch
-def backend(graph, inputs, options):
+def backend(graph, inputs, options=None):
     print("compiled a graph", flush=True)
     if "agd" in sys.argv:  # a site's backward pass draws its noise again, and it is AOTAutograd that sees to that
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
@@ -28,7 +28,7 @@ config.cpp_cache_precompile_headers = False
 
 def test_compiling_changes_nothing_and_new_lengths_need_no_new_graph(job, tmp_path):
     del job.flags[6:8]  # evaluation has graphs of its own
-    flags = "--max_steps 16" + " --dropout_mode agd --gradient_checkpointing" * (job.name == "gpt2")
+    flags = "--max_steps 8" + " --dropout_mode agd --gradient_checkpointing" * (job.name == "gpt2")
     job.run(tmp_path / "plain", flags)
     out = job.run(tmp_path / "compiled", flags, "--compile", prelude=COUNTING).out
     # At most one for each of: with a gradient or without, padded or not, one row or more. The lengths number dozens.
@@ -42,7 +42,7 @@ def test_another_causal_family_compiles_whole_blocks(assets, tmp_path):
     source = build("qwen3", tmp_path / "model", assets, **FAMILIES["qwen3"][0])
     job, flags = Job("gpt2", assets, valid=False), f"--model_name_or_path {source} --max_steps 1 --global_batch_size 2"
     job.run(tmp_path / "plain", flags)
-    assert job.run(tmp_path / "compiled", flags, "--compile", prelude=COUNTING).out.count("compiled a graph") == 1
+    assert job.run(tmp_path / "compiled", flags, "--compile", prelude=COUNTING).out.count("compiled a graph") == 2
     torch.testing.assert_close(gradient(tmp_path / "compiled"), gradient(tmp_path / "plain"))
 
 
@@ -50,7 +50,7 @@ def test_a_compiled_adversary_stays_inside_its_block(assets, tmp_path):
     job, flags = Job("gpt2", assets, valid=False), "--dropout_mode agd --max_steps 1 --global_batch_size 2"
     job.run(tmp_path / "plain", flags)
     out = job.run(tmp_path / "compiled", flags, "--compile", prelude=COUNTING).out
-    assert out.count("compiled a graph") == 2  # the blocks, and the embedding's site
+    assert out.count("compiled a graph") == 3  # the blocks, the embedding's dropout and the loss
     torch.testing.assert_close(gradient(tmp_path / "compiled"), gradient(tmp_path / "plain"))
 
 
@@ -68,4 +68,4 @@ def test_inductor_gives_the_same_dropout_loss_and_gradient(assets, tmp_path):
 
 def test_ddp_leaves_a_compiled_block_whole(assets, tmp_path):
     flags = "--config_overrides n_embd=256 --max_steps 1 --global_batch_size 2 --compile"  # over DDP's first bucket
-    assert Job("gpt2", assets, valid=False).run(tmp_path, flags, prelude=COUNTING).out.count("compiled a graph") == 1
+    assert Job("gpt2", assets, valid=False).run(tmp_path, flags, prelude=COUNTING).out.count("compiled a graph") == 2

@@ -33,6 +33,9 @@ class Watch(TorchDispatchMode):
         if operation is aten._local_scalar_dense.default and on_device:
             self.events += "w"
             return 1.0 if args[0].is_floating_point() else 1
+        if operation is aten.equal.default and on_device:
+            self.events += "w"
+            return True
         if operation is aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device:
             self.events += "" if kwargs.get("non_blocking") and not on_device else "w"
             if on_device:
@@ -58,7 +61,7 @@ class Unreplicated(torch.nn.Module):
         ("grad_cache", "--chunk_sizes -1 --pooling last", 3),
         ("gpt2", "--dropout_mode agd --gen_steps 1", 4),
         ("t5", "", 4),
-        ("t5", "--optimizer adamw_rms", 5),
+        ("t5", "--optimizer adamw_rms", 4),
         ("pixels", "--head columns --optim adamw", 3),
         ("pixels", "--head mixture --binary", 3),
     ],

@@ -67,7 +67,7 @@ def test_a_signal_to_any_rank_makes_all_save_and_leave(job, unbroken, tmp_path):
     assert_same_bits(unbroken, tmp_path)
 
 
-@pytest.mark.parametrize("job", ["gpt2", "grad_cache"], indirect=True)  # with DDP and without; torchrun starts slowly
+@pytest.mark.parametrize("job", ["grad_cache"], indirect=True)  # the next test has DDP; torchrun starts slowly
 def test_under_torchrun_a_dead_rank_restarts_and_sigterm_saves(job, unbroken, tmp_path):
     wait = f"open({str(tmp_path / 'waiting')!r}, 'w'), time.sleep(3)"
     (tmp_path / "faulty.py").write_text(
@@ -81,7 +81,7 @@ def test_under_torchrun_a_dead_rank_restarts_and_sigterm_saves(job, unbroken, tm
     try:
         wait_until(lambda: (tmp_path / "waiting").exists() or torchrun.poll() is not None, 240)
     finally:
-        (os.killpg if job.name == "gpt2" else os.kill)(torchrun.pid, signal.SIGTERM)
+        os.killpg(torchrun.pid, signal.SIGTERM)
     output = torchrun.communicate(timeout=60)[0]
     assert "resumed from" in output and (tmp_path / "run/STOPPED").read_text() == "5\n", output
     job.run(tmp_path / "run", FLAGS, ranks=2)

@@ -193,6 +193,7 @@ def test_zero_steps_only_evaluates(job, tmp_path):
     "flags",
     ["--lr -1", "--lr nan", "--bogus 1", "--encoding x", "--train_data nowhere", "--model_name_or_path no/such"],
 )
+@pytest.mark.parametrize("job", ["grad_cache", "pixels"], indirect=True)
 def test_bad_flags_get_one_line(job, flags, tmp_path):
     job.start(tmp_path, flags).refuses(flags.split()[0])
 

@@ -118,6 +118,7 @@ def test_a_new_length_is_remembered_before_the_next_checkpoint(assets, tmp_path)
     assert record(tmp_path / "final")["step"] == 5
 
 
+@pytest.mark.parametrize("job", ["grad_cache", "t5"], indirect=True)
 def test_a_best_model_whose_score_does_not_compare_is_kept(job, tmp_path):
     job.run(tmp_path, "--max_steps 2")
     best = weights(tmp_path / "best")

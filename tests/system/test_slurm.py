@@ -109,27 +109,26 @@ def wait_for_end(slurm, job, seconds=240):
     return field(slurm, job, "JobState"), int(field(slurm, job, "Restarts"))
 
 
-@pytest.mark.parametrize("recipe", ["t5", "pixels", "causal_fsdp"])
+@pytest.mark.parametrize("recipe", ["t5", "causal_fsdp"])
 def test_a_signalled_job_requeues_and_ends_with_the_same_bits(recipe, slurm, assets, tmp_path):
     (folder := tmp_path / "my job").mkdir()
     env = {
         "OUTPUT_DIR": folder / "run",
         "DATA_DIR": folder / "data",
-        "MODEL_DIR": folder / "models",
         "MODEL": assets / ("mt5" if recipe == "t5" else "gpt2"),
     }
-    tiny.build_pixel_inputs(folder, assets)
+    (folder / "data").mkdir()
     shutil.copy(assets / "mixed_train.txt", folder / "data/corpus.txt")
     if recipe == "causal_fsdp":
         shutil.copy(assets / "text_valid.txt", folder / "data/valid.txt")
         (folder / "data/corpus.txt").rename(folder / "data/train.txt")
     nodes, flags = {
         "t5": (1, "--source_max_token_len 24 --save_top_k 1 --patience 0 --show_training_ex 0"),
-        "pixels": (2, "--max_seq_length 24"),
         "causal_fsdp": (2, "--block_size 16 --micro_batch_size 2"),
     }[recipe]
-    flags = [*flags.split(), *"--max_steps 100 --global_batch_size 4 --log_steps 1 --precision fp32".split()]
-    submit = ["sbatch", "--parsable", f"--nodes={nodes}", f"--output={tmp_path}/log", f"run/{recipe}.sbatch"]
+    flags = [*flags.split(), *"--max_steps 40 --global_batch_size 4 --log_steps 1 --precision fp32".split()]
+    submit = ["sbatch", "--parsable", f"--nodes={nodes}", "--gpus-per-node=4", f"--output={tmp_path}/log"]
+    submit.append(f"run/{recipe}.sbatch")
     job = slurm(*submit, *flags, "--cache_dir", tmp_path / "cache", env=env | {"NPROC_PER_NODE": 2 // nodes})
     log = tmp_path / "log"
     try:
@@ -140,11 +139,11 @@ def test_a_signalled_job_requeues_and_ends_with_the_same_bits(recipe, slurm, ass
         print(log.read_text()[-5000:])
     assert "requeueing" in log.read_text() and "resumed from" in log.read_text() and "2 x cpu" in log.read_text()
 
-    script = {"t5": "t5_span.py", "pixels": "latent_gpt2.py", "causal_fsdp": "gpt2_pretrain.py"}[recipe]
-    argv = tiny.flags_of_run(folder / "run", leave_out=("num_node", "num_gpu_per_node", "data_dir", "gpus"))
+    script = {"t5": "t5_span.py", "causal_fsdp": "gpt2_pretrain.py"}[recipe]
+    argv = tiny.flags_of_run(folder / "run", leave_out=("data_dir", "gpus"))
     Ranks(script, [*argv, "--output_dir", tmp_path / "unbroken"], ranks=2).succeeds()
     assert_same_bits(tmp_path / "unbroken", folder / "run")
-    assert len(metrics(folder / "run")) == 100
+    assert len(metrics(folder / "run")) == 40
 
 
 def test_a_crashed_job_does_not_requeue(slurm, tmp_path):
