@@ -91,8 +91,8 @@ class Config(common.Flags):
     eval_steps: int = flag(200, "steps between evaluations; 0 is only at the start and the end")
     save_steps: int = flag(1000, "steps between checkpoints; 0 is only at the end", "--save_freq")
     best_save_freq: Count = flag(0, "steps between further evaluations; without validation, only these update best/")
-    num_gpu_per_node: int = flag(None, "checked against the launch")
-    num_node: int = flag(None, "checked against the launch")
+    num_gpu_per_node: Size = flag(None, "checked against the launch")
+    num_node: Size = flag(None, "checked against the launch")
 
     prompt: str = flag(None, "do not train: continue this text with the saved model in --backbone_path")
     new_patches: Size = flag(96, "length of a continuation")

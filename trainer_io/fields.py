@@ -79,20 +79,24 @@ class Columns:
         marks = {"\t"} if readers.suffix(path) == ".tsv" else set(re.sub('"[^"]*"', "", "".join(top[:1]))) & set(",;\t")
         if default_header and not self.entries and len(marks) == 1:
             cells = readers.table_cells(path, self.encoding, 0, marks.pop())
-            where, first = next(cells, ("", []))
-            if _cannot_be_header(first) and len(first) <= len(default_header):
+            rows = list(itertools.islice(cells, 2))
+            if rows and _cannot_be_header(first := rows[0][1], rows[-1][1]) and len(first) <= len(default_header):
+                say(f"{path} has no header, so its columns are {default_header[: len(first)]}, in that order")
                 width = len(first) if readers.suffix(path) == ".csv" else None  # there, a comma may lack its quoting
-                return readers.table_rows(itertools.chain([(where, first)], cells), default_header[:width])
+                return readers.table_rows(itertools.chain(rows, cells), default_header[:width])
         fail(
             f"{path}:1: no header names any of {named or [*self.roles]}, and the file begins {''.join(top)[:200]!r}; "
             f"name its columns with --fields, as in {next(iter(self.roles))}=COLUMN, or add a header"
         )
 
 
-def _cannot_be_header(cells: list[str]) -> bool:
-    """Two or more texts, of which one is a sentence and none a number."""
+def _cannot_be_header(cells: list[str], below: list[str]) -> bool:
+    """Two or more texts, of which one is a sentence and none a number.
+
+    A form's header has sentences too, but the row `below` it begins with a number or a date.
+    """
     has_sentence = any(len(cell.split()) > 4 or len(cell) > 40 or re.search("[.?!。？！]", cell[-2:]) for cell in cells)
-    has_number = any(re.fullmatch(r"[-\d. ]+", cell) for cell in cells)
+    has_number = any(re.fullmatch(r"[-\d. ]+|\d+[-/.]\d+[-/.]\d+.*", cell) for cell in (*cells, below[0]))
     return has_sentence and not has_number and len(cells) > 1 and all(cells[:2])
 
 

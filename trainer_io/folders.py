@@ -30,7 +30,7 @@ def data_files(
         files = named
     folders = [folder for path in paths if (folder := Path(path).expanduser()).is_dir() and folder not in named]
     if left_out := sorted({*named, *(file for folder in folders for file in folder.glob("[!.]*"))} - set(files)):
-        say(f"notice: {flag_name} leaves out {len(left_out)} of another split or kind: {_names(left_out)}")
+        say(f"notice: {flag_name} leaves out {len(left_out)} of another flag, split or kind: {_names(left_out)}")
     unique = set(files)
     for file in files:
         require(os.access(file, os.R_OK), f"{flag_name}: {file} may not be read; change its permissions")
@@ -51,9 +51,8 @@ def _files_at(name: str, flag_name: str, suffixes: Sequence[str], held_out: set[
     inside = [file for file in sorted(path.glob("[!.]*")) if file.is_file() and not _ABOUT_DATA.fullmatch(_stem(file))]
     known = (*suffixes, *ROW_SUFFIXES)
     files = [file for file in inside if suffix(file) in known] or [f for f in inside if holds_rows(f, "utf-8")]
-    require(
-        files, f"{flag_name}: {path} holds no file of the kinds {' '.join(known)}, subfolders aside; name its files"
-    )
+    cure = f"name its files, or a subfolder, such as {path / 'data'} of a data set from the hub"
+    require(files, f"{flag_name}: {path} holds no file of the kinds {' '.join(known)}; {cure}")
     splits = _splits(files)
     kept = {file: split for file, split in splits.items() if uncompressed(file.resolve()) not in held_out}
     return _of_split(kept or splits, flag_name, path)

@@ -40,6 +40,10 @@ def holds_rows(path: Path, encoding: str) -> bool:
 @contextmanager
 def _open_text(path: Path, encoding: str) -> Iterator[Any]:
     """Bad bytes come through as surrogates, so that `read_lines` can name their line."""
+    if not encoding.lower().startswith("utf"):  # an encoding such as cp1252 would garble UTF-8 without an error
+        start = _beginning(path, "utf-8")
+        problem = f"{path}: is UTF-8, but --encoding {encoding} holds for every file"
+        require(start.isascii() or re.search("[\ud800-\udfff]", start), f"{problem}; save them all as UTF-8")
     name = _COMPRESSORS.get(path.suffix.lower(), "io")
     with or_fail(Exception, f"{path}: cannot be read"), or_fail(UnicodeError, str(path), "name its --encoding"):
         module = importlib.import_module(name)
@@ -116,7 +120,8 @@ def find_header(path: Path, encoding: str, names: str) -> tuple[int, str] | None
             is_comment = line.startswith("# ")
             is_data = skip and any(map(str.isdigit, cells))  # such as 1,text,Hello below the header id,type,content
             if any(re.fullmatch(names, cell) for cell in cells) and not is_comment and not is_data:
-                return skip, separator
+                is_one_column = len(cells) == 1 and separator == ","  # then commas and semicolons are both text
+                return skip, "\x1f" if is_one_column else separator
     return None
 
 

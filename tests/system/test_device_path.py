@@ -60,7 +60,7 @@ class Unreplicated(torch.nn.Module):
         ("grad_cache", "--matryoshka_dims 8", 3),
         ("grad_cache", "--chunk_sizes -1 --pooling last", 3),
         ("gpt2", "--dropout_mode agd --gen_steps 1", 4),
-        ("t5", "", 4),
+        ("t5", "", 3),
         ("t5", "--optimizer adamw_rms", 4),
         ("pixels", "--head columns --optim adamw", 3),
         ("pixels", "--head mixture --binary", 3),
@@ -72,11 +72,11 @@ def test_the_host_waits_only_at_a_steps_end_with_the_next_batch_ready(
     job, watch = Job(name, assets, valid=False), Watch()
 
     def noting(letter, function):
-        def noted(*arguments):
+        def noted(*arguments, **keywords):
             watch.events += letter
             if watch.events.count("|") == 3:
                 raise StopIteration
-            return function(*arguments)
+            return function(*arguments, **keywords)
 
         return noted
 

@@ -57,6 +57,22 @@ def test_a_table_is_never_read_as_plain_text(content, tmp_path, refusal):
     assert "--fields" in line and content.splitlines()[0] in line
 
 
+@pytest.mark.parametrize("delimiter", ",;")
+def test_a_table_of_one_column_shows_no_separator(delimiter, tmp_path):
+    text, expected = io.StringIO(), [*TEXTS, "a cat, a dog", "a cat; a dog"]
+    csv.writer(text, delimiter=delimiter).writerows([["Text"], *zip(expected)])
+    assert texts(put(tmp_path / "a.csv", text.getvalue())) == expected
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig"])
+def test_the_encoding_of_one_file_does_not_garble_another(saved_as, tmp_path, refusal):
+    def read(encoding):
+        return list(Columns([], "cp1252").texts(put(tmp_path / "a.csv", "id,text\n1,Größe\n", encoding)))
+
+    assert read("cp1252") == ["Größe"]
+    assert "a.csv: is UTF-8, but --encoding cp1252" in refusal(read, saved_as)
+
+
 def test_fields_find_a_header_of_other_names(tmp_path):
     assert texts(put(tmp_path / "a.csv", "Reviews\nReview ID;Review Text\n1;a, b\n"), "text=Review Text") == ["a, b"]
 
@@ -73,6 +89,8 @@ def test_fields_find_a_header_of_other_names(tmp_path):
         ("First Sentence,Second Sentence\na,b\n", "--fields"),
         ("Where is the red cat?,under a tree,0.5\n", "--fields"),
         ("Where is the cat?,a;b\n", "--fields"),
+        ("Timestamp,What was asked?,What did you say?\n2025/03/01 9:15 AM,Is it red?,It is blue.\n", "--fields"),
+        ("Case,What was asked?,What did you say?\n17,Is it red?,It is blue.\n", "--fields"),
     ],
 )
 def test_ambiguous_tables_are_refused(content, cause, tmp_path, refusal):
