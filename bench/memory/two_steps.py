@@ -110,7 +110,7 @@ def two_steps(script: str, flags: list[str], world: common.World, watch: Callabl
         patch.multiple(common, **of_common),
         patch.multiple(trainer, **of_trainer),
         patch.object(Source, "load_model", load),
-        patch.multiple(host_weights, kept_in_files=contextlib.nullcontext, fill_shards=Mock()),
+        patch.multiple(host_weights, kept_in_files=contextlib.nullcontext, fill_shards=lambda *_: None),
         patch.object(grad_cache, "training_batch", full_batch),
         patch.object(sys, "argv", [script, *flags, *overrides]),
         contextlib.redirect_stdout(io.StringIO()),

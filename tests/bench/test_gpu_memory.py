@@ -75,6 +75,13 @@ def test_each_kind_of_state_has_the_size_that_the_parameters_give_it():
     assert (weights, gradients, state) == pytest.approx((size, size, 2 * size), rel=0.02)
 
 
+def test_a_sharded_causal_model_is_counted_without_its_twin_on_the_host():
+    whole, sharded = (
+        by_kind(estimate("gpt2_pretrain.py", f"{GPT2} --strategy {s}".split(), 4)) for s in ("ddp", "fsdp")
+    )
+    assert (sharded[0], sharded[2]) == pytest.approx((whole[0] / 4, whole[2] / 4), rel=0.02)
+
+
 def test_sharding_divides_the_optimisers_state():
     replicated, sharded = (
         by_kind(estimate("t5_span.py", f"{T5} --optimizer adamw --strategy {strategy}".split(), ranks=4))
