@@ -54,7 +54,7 @@ class Config(common.Flags):
     micro_batch_size: Size = flag(4, "windows in one forward pass of one rank, for gradient accumulation")
     strategy: Literal["ddp", "fsdp"] = flag("ddp", "fsdp shards weights, gradients and optimiser state over the ranks")
     optimizer: Literal["adamw", "muon"] = flag("adamw", "muon takes the blocks' matrices, and leaves AdamW the rest")
-    lr: float = flag(6e-4, "peak learning rate")
+    lr: float = flag(None, "peak learning rate; by default 6e-4 from scratch, and 1e-4 for fine-tuning")
     min_lr: Amount | None = flag(None, "where the cosine ends; by default a tenth of --lr")
     cooldown: Amount = flag(1.0, "stay at --lr, and decay only over this last fraction of the run; above 1, steps")
     beta1: Fraction = flag(0.9, "AdamW's first beta")
@@ -542,10 +542,12 @@ def positions(config: Any) -> int:
 
 
 def open_source(cfg: Config) -> models.Source:
-    """The model's config and tokenizer. They settle the defaults of --from_scratch, --dropout and --block_size."""
+    """The model's config and tokenizer. They settle the defaults of --from_scratch, --lr, --dropout and --block_size."""
     if cfg.from_scratch is None:
         cfg.from_scratch = not cfg.model_name_or_path or models.lacks_weights(cfg.model_name_or_path)
     cfg.model_name_or_path = cfg.model_name_or_path or "gpt2"
+    if cfg.lr is None:
+        cfg.lr = 6e-4 if cfg.from_scratch else 1e-4
     if cfg.strategy == "fsdp":
         require(cfg.optimizer != "muon", "--optimizer muon needs whole matrices; use adamw, or --strategy ddp")
         require(cfg.dropout_mode != "agd", "--dropout_mode agd needs whole matrices; use random, or --strategy ddp")

@@ -13,7 +13,7 @@ from trainer_io import FORMAT, disk
 # A trainer is known by a flag that only it has. With each: the defaults that it had until format 3.
 _OLD_DEFAULTS: dict[str, Json] = {
     "pooling": {"max_steps": 10_000},  # grad_cache.py
-    "dropout_mode": {"from_scratch": True, "balance_experts": False},  # gpt2_pretrain.py
+    "dropout_mode": {"from_scratch": True, "lr": 6e-4, "balance_experts": False},  # gpt2_pretrain.py
     "dpi": {"optim": "AdamW", "lr": 1.5e-4},  # latent_gpt2.py
     "seed": {"keep_layer_types": False},  # all four
 }

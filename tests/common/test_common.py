@@ -52,7 +52,8 @@ def test_precision_asks_the_hardware(monkeypatch, capsys):
 
 def test_a_fault_that_only_a_later_rank_meets_is_reported(tmp_path):
     (tmp_path / "job.py").write_text("import common\ncommon.fail('only\\nhere')")
-    Ranks(tmp_path / "job.py", [], env={"LOCAL_RANK": "1"}).refuses("error: only here")
+    sooner = "import threading\nthreading.Timer = lambda _, call, timer=threading.Timer: timer(0.5, call)"
+    Ranks(tmp_path / "job.py", [], env={"LOCAL_RANK": "1"}, prelude=sooner).refuses("error: only here")
 
 
 def test_the_order_is_the_released_one_in_four_bytes():

@@ -34,6 +34,14 @@ def test_a_named_model_brings_its_weights_and_keeps_them_on_a_resume(assets, tmp
     assert_same_bits(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.parametrize(("from_scratch", "peak"), [(True, 6e-4), (False, 1e-4)])
+def test_loaded_weights_get_a_lower_learning_rate(from_scratch, peak, assets, tmp_path):
+    job = Job("gpt2", assets, valid=False)
+    job.flags = [word for word in job.flags if word not in ("--lr", "3e-3")]
+    job.run(tmp_path, f"--max_steps 3 --warmup 1 --from_scratch {from_scratch}")
+    assert [row["lr"] for row in metrics(tmp_path)] == pytest.approx([peak, peak, peak / 10])
+
+
 def test_a_run_from_scratch_stays_one_on_a_resume(assets, tmp_path):
     job = unflagged_job(assets, valid=False)
     job.run(tmp_path, "--max_steps 1 --from_scratch --config_overrides n_embd=8")

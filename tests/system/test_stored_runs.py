@@ -72,6 +72,11 @@ def test_the_old_command_keeps_the_old_defaults(number, name, releases, assets, 
     assert_goes_on(job_of_defaults(name, assets), releases[number], tmp_path, repeated=True)
 
 
+@pytest.mark.parametrize("number", [1, 3])
+def test_a_released_run_from_loaded_weights_keeps_its_learning_rate(number, releases, assets, tmp_path):
+    assert_goes_on(job_of_defaults("gpt2", assets), releases[number], tmp_path, "--from_scratch", "false")
+
+
 @pytest.mark.parametrize("name", ["gpt2", "pixels"])
 def test_a_released_run_with_no_checkpoint_starts_again_as_it_began(name, releases, assets, tmp_path):
     job = job_of_defaults(name, assets)
