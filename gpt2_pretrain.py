@@ -542,7 +542,7 @@ def positions(config: Any) -> int:
 
 
 def open_source(cfg: Config) -> models.Source:
-    """The model's config and tokenizer. They settle the defaults of --from_scratch, --lr, --dropout and --block_size."""
+    """The model's config and tokenizer. They settle the defaults that depend on the model."""
     if cfg.from_scratch is None:
         cfg.from_scratch = not cfg.model_name_or_path or models.lacks_weights(cfg.model_name_or_path)
     cfg.model_name_or_path = cfg.model_name_or_path or "gpt2"
