@@ -274,9 +274,8 @@ def main() -> None:
 
     world, stop = common.join_ranks(cfg.precision), common.StopFlag()
     checkpoints = Checkpoints(cfg, ("block_size", "optimizer", "dropout_mode"), train_data=train and train.digest)
-    exports = Exports(
-        cfg.output_dir, Metric("valid_loss", "min", valid[""].digest if valid else None), checkpoints.progress
-    )
+    metric = Metric("valid_loss", "min", valid[""].digest if valid else None)
+    exports = Exports(cfg.output_dir, metric, checkpoints.progress)
 
     # The generator has an optimiser of its own, at a fixed learning rate. Without AGD its lists are empty.
     module = build_model(cfg, source, world)  # a NextTokenLoss, which --strategy fsdp has sharded
@@ -337,7 +336,7 @@ def main() -> None:
         if (valid or lambada) and common.due(step, cfg.eval_steps, steps):
             scores = evaluate(module, source, valid, lambada, cfg)
             log.evaluation(step, scores)
-            if valid and exports.is_best(scores["valid_loss"]):
+            if valid and exports.is_best(scores[metric.name]):
                 export(model, source, exports, "best", step)
         if step < steps and stop.on_any_rank(world):
             checkpoints.save(step, stopping=True)
@@ -640,10 +639,8 @@ def _has_unused_weights(model: Any) -> bool:
 
 def _examine(model: Any, source: models.Source, length: int) -> bool:
     """Refuse a model that cannot run, looks ahead or has another loss. Returns whether its loss can be tiled."""
-    ids, name = (
-        torch.tensor([[1, 2], [1, 3]], device=model.device),
-        f"--model_name_or_path: this {type(model).__name__}",
-    )
+    ids = torch.tensor([[1, 2], [1, 3]], device=model.device)
+    name = f"--model_name_or_path: this {type(model).__name__}"
     with source.trial(model):
         model.base_model(ids.new_zeros(1, length), use_cache=False)
         if model.config.model_type != "gpt2":

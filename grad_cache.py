@@ -181,12 +181,11 @@ def tiled_loss(table: Tensor, batch: Batch, cfg: Config, world: World) -> tuple[
     for tile in common.batched(range(world.rank, Q, world.size), TILE_QUERIES):
         others = [(row, p) for row, q in enumerate(tile) for p in batch.positives[q] if p != batch.targets[q]]
         rows, columns = to_device(np.array(others, int).reshape(-1, 2), world.device).T
+        queries = to_device(tile, world.device)
         targets = to_device([batch.targets[q] for q in tile], world.device)
         for width in widths:
             units = F.normalize(table[:, :width])
-            scores = (units[to_device(tile, world.device)] / cfg.temperature) @ units[
-                Q:-1
-            ].T  # (tile, P), less the dummy
+            scores = (units[queries] / cfg.temperature) @ units[Q:-1].T  # (tile, P), less the dummy
             scores[rows, columns] = scores.new_full((), -math.inf)  # a query's other positives are no negatives
             part = contrastive_loss(scores, targets).sum() / (Q * len(widths))
             part.backward()
@@ -229,9 +228,8 @@ def main() -> None:
     steps = count_steps(cfg, train)
     fixed = ("pooling", "q_len", "d_len", "query_prefix", "document_prefix", "lora_rank")
     checkpoints = Checkpoints(cfg, fixed, train_data=train and train.digest)
-    exports = Exports(
-        cfg.output_dir, Metric("ndcg@10", "max", valid[""].digest if valid else None), checkpoints.progress
-    )
+    metric = Metric("ndcg@10", "max", valid[""].digest if valid else None)
+    exports = Exports(cfg.output_dir, metric, checkpoints.progress)
 
     # Ranks run different numbers of chunks, so there is no DDP: the loop sums their gradients itself.
     model = build_model(cfg, source, world)
@@ -272,7 +270,7 @@ def main() -> None:
         if valid and common.due(step, cfg.eval_steps, steps):
             scores = evaluate(model, valid, cfg, world)
             log.evaluation(step, scores)
-            if exports.is_best(scores["ndcg@10"]):
+            if exports.is_best(scores[metric.name]):
                 export(model, source, cfg, exports, "best", step)
         if step < steps and stop.on_any_rank(world):
             checkpoints.save(step, stopping=True)

@@ -45,9 +45,8 @@ def _is_outdated(name: str, value: object, given: Json) -> bool:
 def remember(cfg: Flags) -> None:
     """Call before any slow work. It leaves alone a folder in which a run has begun: `Log` updates that one."""
     folder = Path(cfg.output_dir)
-    if int(os.getenv("RANK", 0)) == 0 and not any(
-        (folder / name).exists() for name in ("metrics.jsonl", "checkpoints")
-    ):
+    has_begun = any((folder / name).exists() for name in ("metrics.jsonl", "checkpoints"))
+    if int(os.getenv("RANK", 0)) == 0 and not has_begun:
         with or_fail(OSError, f"--output_dir {folder}", "choose a folder that can be written"):
             folder.mkdir(parents=True, exist_ok=True)
         write(cfg, run_id(cfg))
