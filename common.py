@@ -17,6 +17,7 @@ import textwrap
 import threading
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -31,7 +32,6 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 from transformers.hf_argparser import HfArg, HfArgumentParser
 
@@ -446,29 +446,53 @@ def decay_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[Json
     ]
 
 
-def adamw_and_muon(model: nn.Module, muon_layers: Iterable[Any], weight_decay: float, **adamw_options: Any) -> list:
-    """Muon for the matrices of the linear layers among `muon_layers`, and AdamW for all else."""
+def adamw_and_muon(
+    model: nn.Module, muon_layers: Iterable[Any], weight_decay: float, momentum: float = 0.95, **adamw_options: Any
+) -> list:
+    """Muon, with this `momentum`, for the matrices of the linear layers among `muon_layers`, and AdamW for all else."""
     linear = [layer for layer in muon_layers if isinstance(layer, nn.Linear | transformers.Conv1D)]
     matrices = dict.fromkeys(layer.weight for layer in linear if layer.weight.requires_grad)  # an ordered set
     groups = decay_groups((p for p in model.parameters() if p not in matrices), weight_decay)
     adamw = torch.optim.AdamW(groups, fused=True, **adamw_options)
-    if not matrices:
-        return [adamw]
-    muon = torch.optim.Muon if has_bf16(linear[0].weight.device) else _MuonInFp32
-    # This scaling lets Muon share AdamW's learning rate, and does not mind that GPT-2 stores its matrices transposed.
-    return [adamw, muon(list(matrices), weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw")]
+    return [adamw, Muon(list(matrices), weight_decay=weight_decay, momentum=momentum)] if matrices else [adamw]
 
 
-class _MuonInFp32(torch.optim.Muon):
-    """Muon casts to bf16 to orthogonalise. Hardware without bf16 is tens of times faster if that cast only copies."""
+class Muon(torch.optim.Muon):
+    """The steps of torch's Muon with adjust_lr_fn="match_rms_adamw", which lets it share AdamW's learning rate.
 
-    class _NoCast(TorchFunctionMode):
-        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return args[0].clone() if function is Tensor.bfloat16 else function(*args, **(kwargs or {}))
+    torch's takes one matrix at a time, and always in bf16, which is tens of times slower on hardware that lacks it.
+    """
 
-    def step(self, closure: Any = None) -> Any:
-        with self._NoCast():
-            return super().step(closure)
+    STACK = 2**22  # matrices of one shape are orthogonalised together, up to this many numbers at a time
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:
+        (group,), by_shape = self.param_groups, defaultdict(list)
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
+            by_shape[weight.shape].append(weight)
+        for shape, alike in by_shape.items():
+            for weights in batched(alike, max(1, self.STACK // shape.numel())):
+                updates = torch.stack([self._nesterov(weight, group["momentum"]) for weight in weights])
+                for weight, update in zip(weights, self._orthogonalised(updates), strict=True):
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    weight.add_(update, alpha=-group["lr"] * 0.2 * math.sqrt(max(shape)))
+
+    def _nesterov(self, weight: Any, momentum: float) -> Tensor:
+        if not self.state[weight]:
+            self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        return weight.grad.lerp(self.state[weight]["momentum_buffer"].lerp_(weight.grad, 1 - momentum), momentum)
+
+    def _orthogonalised(self, matrices: Tensor) -> Tensor:
+        """Five Newton-Schulz iterations, which bring the singular values of each matrix near 1."""
+        if matrices.shape[1] > matrices.shape[2]:  # the Gram matrix of the shorter side is the smaller one
+            return self._orthogonalised(matrices.mT).mT
+        a, b, c = self.defaults["ns_coefficients"]
+        x = matrices.bfloat16() if has_bf16(matrices.device) else matrices
+        x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+        for _ in range(5):
+            gram = x @ x.mT
+            x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
+        return x
 
 
 def due(step: int, every: int, steps: int) -> bool:

@@ -59,6 +59,7 @@ class Config(common.Flags):
     cooldown: Amount = flag(1.0, "stay at --lr, and decay only over this last fraction of the run; above 1, steps")
     beta1: Fraction = flag(0.9, "AdamW's first beta")
     beta2: Fraction = flag(0.95, "AdamW's second beta")
+    muon_momentum: Fraction = flag(0.95, "Muon's momentum; a run of a few hundred steps learns faster with 0.8")
     weight_decay: float = flag(0.1, "weight decay of matrices; biases and norms have none")
     balance_experts: bool = flag(True, "train a mixture of experts with its load-balancing loss")
     dropout_mode: Literal["none", "random", "agd"] = flag("random", "the kind of dropout")
@@ -615,7 +616,7 @@ def build_optimizers(model: Any, cfg: Config) -> list[torch.optim.Optimizer]:
     """Call before the adversary is installed: it has an optimiser of its own."""
     head = model.get_output_embeddings()
     muon_layers = [layer for layer in model.base_model.modules() if cfg.optimizer == "muon" and layer is not head]
-    return common.adamw_and_muon(model, muon_layers, cfg.weight_decay, betas=(cfg.beta1, cfg.beta2))
+    return common.adamw_and_muon(model, muon_layers, cfg.weight_decay, cfg.muon_momentum, betas=(cfg.beta1, cfg.beta2))
 
 
 def wrap(module: NextTokenLoss, cfg: Config) -> Any:

@@ -263,3 +263,14 @@ def test_a_run_that_holds_its_rate_is_extended_without_a_jump(assets, tmp_path):
     job.run(tmp_path / "extended", flags, "0", "--max_steps", "5")
     job.run(tmp_path / "extended", flags, "3", "--max_steps", "10", "--resume")
     assert_same_bits(tmp_path / "whole", tmp_path / "extended")
+
+
+def test_muon_takes_its_momentum_from_the_flag(assets, tmp_path):
+    """After one step, the buffer is 1 - momentum times the gradient."""
+    buffers = []
+    for momentum in (0.5, 0.9):
+        run = tmp_path / str(momentum)
+        Job("gpt2", assets, valid=False).run(run, f"--optimizer muon --muon_momentum {momentum} --max_steps 1")
+        buffers.append(checkpoint(run)["optimizers"][1][0]["momentum_buffer"])
+    assert buffers[1].any()
+    torch.testing.assert_close(buffers[0], 5 * buffers[1])

@@ -11,7 +11,6 @@ from launcher import Ranks, checkpoint, gradient, metrics
 from pixel_helpers import renderer
 from tiny import Job
 
-import common
 import latent_gpt2 as pixels
 
 TEXT = "the quick brown fox jumps "
@@ -189,15 +188,3 @@ def test_a_saved_model_takes_another_head(assets, tmp_path):
     weights = pixels.read_saved(str(tmp_path / "mixture/final")).weights
     assert weights["embed.linear.weight"].equal(old["embed.linear.weight"]) and weights["head.templates"].any()
     job.start(tmp_path / "grey", "--head columns --binary false").refuses("--binary")
-
-
-def test_muon_in_fp32_takes_the_step_of_torchs_own_without_bf16():
-    torch.manual_seed(0)
-    slope, steps = torch.randn(6, 10), []
-    for muon in (torch.optim.Muon, common._MuonInFp32):
-        weight = torch.nn.Parameter(torch.zeros(6, 10))
-        weight.grad = slope.clone()
-        muon([weight], lr=1.0).step()
-        steps.append(weight.detach())
-    torch.testing.assert_close(*steps, rtol=0, atol=0.04)
-    assert [step.bfloat16().float().equal(step) for step in steps] == [True, False]
