@@ -1,4 +1,4 @@
-"""Train a GPT-2 that reads and writes pictures of text, with no tokenizer.
+"""Train a GPT-2 that reads and generates pictures of text, with no tokenizer.
 
 Text is drawn as one long strip and cut into patches. A GPT-2 takes the patches in, and a head predicts the next one.
 A head that predicted each pixel on its own would blend all possible next letters into a blur. So the column head
@@ -1094,7 +1094,7 @@ def continue_prompt(cfg: Config) -> None:
     model, renderer, saved = load_for_generation(cfg)
     text = clean(cfg.prompt + "x")[:-1]  # a space at the end is part of the prompt
     missing = renderer.missing(set(renderer.visible(text)))
-    require(not missing, f"--prompt: the model's font lacks {sorted(missing)}; write it without them")
+    require(not missing, f"--prompt: the model's font lacks {sorted(missing)}; leave those out")
     prompt = prompt_patches(renderer, text)
     room = saved.strip - len(prompt)
     require(room > 0, f"--prompt takes {len(prompt):,} patches, and the model knows {saved.strip}; shorten it")

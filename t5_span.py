@@ -55,7 +55,7 @@ class Config(common.Flags):
     num_workers: Count | None = flag(None, "most threads that tokenise; by default one a core")
     paragraphs: bool = flag(False, "in a text file a paragraph is a document, not a line; for wrapped text")
     question_marker: str = flag("问题：", "a line that starts with this and holds --answer_marker is supervised")
-    answer_marker: str = flag("答案：", "stands between a supervised line's source and its target")
+    answer_marker: str = flag("答案：", "separates a supervised line's source from its target")
     max_unk_share: Amount = flag(0.05, "refuse a corpus in which more than this fraction of the tokens is <unk>")
 
     training_objective: Literal["span_corruption", "prefix_lm"] = flag("span_corruption", "what plain text teaches")

@@ -1,10 +1,10 @@
-"""Score a saved pixel model on LAMBADA, as PIXAR is scored: it writes the last word of each passage, and that is read.
+"""Score a saved pixel model on LAMBADA, as PIXAR is: it generates the last word of each passage, and that is read.
 
     python run/pixel_lambada.py out/columns/final data/lambada/lambada_test.jsonl --words data/books
 
 The last line is JSON. `accuracy` is the fraction of passages whose word is right, and `real_words` the fraction whose
-word is in the files of --words. `distinct_words` counts each real word once, so it is low if the model always writes
-the same. Letter case and the punctuation around a word do not count.
+word is in the files of --words. `distinct_words` counts each real word once, so it is low if the model repeats
+itself. Letter case and the punctuation around a word do not count.
 """
 
 import argparse
@@ -76,7 +76,7 @@ def main() -> None:
     model, renderer, saved = pixels.load_for_generation(cfg)
     reader = pixels.build_reader(renderer, saved.alphabet)
     if reader is None:
-        common.fail(f"{args.model} writes a script that the reader cannot read; give a model of English")
+        common.fail(f"{args.model} generates a script that the reader cannot read; give a model of English")
     missing = set(renderer.missing({c for context, _ in passages for c in context}))
     if boxed := sum(not missing.isdisjoint(context) for context, _ in passages):
         common.say(f"notice: {boxed:,} passages hold characters that the model's font lacks: {sorted(missing)[:10]}")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from common import Json, fail, require, say
 from trainer_io import readers
 
+_NO_HEADER = "taken in that order from the tables with no header,"
 _BRACED = re.compile(r"\{([^{}]*)\}")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
@@ -35,7 +36,7 @@ class Columns:
         self.entries = [Entry(*field.partition("=")[::2]) for field in fields]
         for role, value in self.entries:
             require(role in self.roles and value, f"--fields takes ROLE=COLUMN with one of {[*self.roles]}: {role!r}")
-        self.found: dict[str, str] = {}  # for the start-up report: from a column or template to its role, or "ignored"
+        self.found: dict[str, str] = {}  # for the start-up report: what became of each column or template
         self.skipped = 0  # empty rows, and lines above a header
 
     def rows(self, path: Path, default_header: list[str] | None = None) -> Iterator["Row"]:
@@ -66,7 +67,9 @@ class Columns:
         parts = [name for entry in self.entries if entry.value in self.found for name in entry.columns]
         inside = {name for part in parts for name in (part, part.split(".")[0])}
         found = {name: role for name, role in self.found.items() if role != "ignored" or name not in inside}
-        by_role = {role: [name for name in found if found[name] == role] for role in (*self.roles, "ignored")}
+        by_role = {
+            role: [name for name in found if found[name] == role] for role in (*self.roles, "ignored", _NO_HEADER)
+        }
         listed = "; ".join(f"{role} {names}" for role, names in by_role.items() if names) or "none"
         say(f"  fields: {listed}" + (f"; skipped {self.skipped:,} empty rows or title lines" if self.skipped else ""))
 
@@ -81,7 +84,7 @@ class Columns:
             cells = readers.table_cells(path, self.encoding, 0, marks.pop())
             rows = list(itertools.islice(cells, 2))
             if rows and _cannot_be_header(first := rows[0][1], rows[-1][1]) and len(first) <= len(default_header):
-                say(f"{path} has no header, so its columns are {default_header[: len(first)]}, in that order")
+                self.found[path.name] = _NO_HEADER
                 width = len(first) if readers.suffix(path) == ".csv" else None  # there, a comma may lack its quoting
                 return readers.table_rows(itertools.chain(rows, cells), default_header[:width])
         fail(
