@@ -23,7 +23,7 @@ if not __package__:  # run as a script from a checkout
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
 from common import require
-from trainer_io import cache, disk, readers
+from trainer_io import cache, disk, readers, sample
 from trainer_io.fields import Columns
 from trainer_io.folders import data_files
 
@@ -91,7 +91,7 @@ def _save(folder: Path, tokenizer: Any, config: Any, texts: dict[str, str]) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.error = common.fail  # type: ignore[method-assign]
-    parser.add_argument("paths", nargs="+", help="files or folders, as the trainers' --train_data takes them")
+    parser.add_argument("paths", nargs="*", help="files or folders, as for --train_data; with none, a built-in sample")
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--vocab_size", type=int, help="learn this many BPE tokens, in place of the characters")
     parser.add_argument("--model_type", choices=("qwen3", "llama", "gpt2"), default="qwen3")
@@ -105,11 +105,16 @@ def main() -> None:
     with common.or_fail(LookupError, "--encoding", "try utf-8, utf-16, gb18030 or cp1252"):
         "".encode(options.encoding)
 
-    files, columns = data_files(options.paths, "--train_data"), Columns(options.fields, options.encoding)
-    text = END.join(_documents(files, columns))  # the trainer reads this marker as its token
+    columns = Columns(options.fields, options.encoding)
+    if options.paths:
+        files = data_files(options.paths, "--train_data")
+        text = END.join(_documents(files, columns))  # the trainer reads this marker as its token
+    else:
+        common.say("notice: no book; using the built-in sample, which is made from Python's standard library")
+        text = "\n".join(dict.fromkeys(row["text"] for row in sample.prose()))
     columns.require_used()
     train, valid = _hold_out_last_tenth(text)
-    require(train.strip() and valid.strip(), f"{files[0]}: too little text to hold out its last tenth; add some")
+    require(train.strip() and valid.strip(), f"{options.paths}: too little text to hold out its last tenth; add some")
     if columns.found:
         columns.report()
     # Every character needs an id, but which pairs are frequent is learned, and so not from the held-out part.

@@ -1,11 +1,11 @@
-"""The recipe of run/quick_start.sh beside nanoGPT's, with a row for each change between them, and its profile.
+"""The recipe of run/quick_start.sh beside nanoGPT's and nanochat's, and a profile of its step.
 
-    python bench/experiments/quick_start.py tinyshakespeare.txt                  # about twenty minutes
-    python bench/experiments/quick_start.py book.txt --rows ends --seeds 1       # the baseline and the recipe alone
-    python bench/experiments/quick_start.py book.txt --rows rates --rates 2e-3 4e-3 8e-3 --seeds 1
+    python bench/experiments/quick_start.py tinyshakespeare.txt                    # about twelve minutes
+    python bench/experiments/quick_start.py book.txt --short --seeds 1             # without the two long runs
+    python bench/experiments/quick_start.py book.txt --short --nanogpt_lr 4e-3     # the best on tiny Shakespeare
 
 Time is the processor time of the training steps, on one thread, in fp32: start-up, evaluation and saving are left out.
-The baseline and the recipe take turns, since a shared machine's speed drifts.
+A shared machine's speed drifts, so every run takes turns with nanoGPT's, and is compared with the steps of those turns.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, redirect_stdout
 from itertools import islice
 from pathlib import Path
@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
 from transformers import AutoTokenizer
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -33,92 +34,70 @@ import vocabulary  # noqa: E402
 
 import common  # noqa: E402
 import gpt2_pretrain  # noqa: E402
-from bench.experiments import nano_baseline  # noqa: E402
+from bench.experiments import nano_baseline, nanochat_baseline  # noqa: E402
 from bench.speed import timing  # noqa: E402
 from bench.tables import header, row  # noqa: E402
 from trainer_io.log import Log  # noqa: E402
 
-BASELINE_STEPS, BASELINE_RATE = 2000, 1e-3
-BEST_RATE, SHORT_RATE = 4e-3, 2e-3  # the best of those tried on tinyshakespeare, for all steps and for an eighth
-TURN = 25  # steps of the recipe, between two turns of the baseline
+NANOGPT_STEPS = 2000
+TURN, NANOGPT_TURN = 10, 5  # steps of a run, and of nanoGPT's after them
 
-# Each row undoes, in the recipe, the changes that come after it. Its steps are as many as fit in about the same time.
-SMALL_BATCH = "--global_batch_size 12"
-LARGE = "--config_overrides num_hidden_layers=4,hidden_size=128,num_attention_heads=4"
-LARGE_QWEN = f"{SMALL_BATCH} {LARGE},num_key_value_heads=4,intermediate_size=384"
-LARGE_GPT2 = f"{SMALL_BATCH} --config_overrides n_layer=4,n_embd=128,n_head=4"
-ADAMW = "--optimizer adamw --beta2 0.99 --lr 2e-3 --min_lr 2e-4"
-COOLDOWN = "--cooldown 0.8 --min_lr 0"
-CHANGES = {
-    "This trainer, with a GPT-2 of that size": ("gpt2", f"{LARGE_GPT2} {ADAMW} --max_steps 175"),
-    "Muon at 0.01, and a `--beta2` of 0.95": ("gpt2", f"{LARGE_GPT2} --max_steps 120"),
-    "Qwen3's architecture": ("qwen3", f"{LARGE_QWEN} --max_steps 95"),
-    "Two layers of 64, with an MLP of 128": ("qwen3", f"{SMALL_BATCH} --max_steps 400"),
+# A run is the flags that are added to the recipe, or the settings of nanochat.
+SHAPE = "num_key_value_heads=1,head_dim=16,rope_theta=100"  # what the script adds to --config_overrides
+USUAL = "--muon_momentum 0.95 --weight_decay 0.1 --lr 1e-2 --warmup 0.05 --cooldown 1 --min_lr 1e-3 --config_overrides="
+LARGER = f"--config_overrides num_hidden_layers=4,num_attention_heads=4,intermediate_size=192,{SHAPE}"
+SHORT_RUNS: dict[str, Any] = {
+    "The recipe, cut short": "--max_steps 180",
+    "**The recipe**": "",
+    "The trainer's usual schedule, momentum and attention": f"{USUAL} --max_steps 250",
+    "nanochat-style": nanochat_baseline.Settings(),
+}
+LONG_RUNS: dict[str, Any] = {
+    "The recipe, with four layers": f"{LARGER} --lr 1.5e-2 --weight_decay 0.05 --max_steps 1000",
+    "nanochat-style, with four layers": nanochat_baseline.Settings(1000, 4, 4, block_lr=0.015, weight_decay=0.05),
 }
 PARTS = {
     "forward": (torch.nn.parallel.DistributedDataParallel, "forward"),
     "backward": (torch.Tensor, "backward"),
-    "Muon": (torch.optim.Muon, "step"),
+    "Muon": (common.Muon, "step"),
     "AdamW": (torch.optim.AdamW, "step"),
     "clipping": (torch.nn.utils, "clip_grad_norm_"),
     "reading": (gpt2_pretrain.Windows, "read"),
 }
 
 
+class Book(NamedTuple):
+    folder: Path  # as run/vocabulary.py leaves it
+    train: Tensor
+    valid: Tensor
+    characters: int
+
+
 class Result(NamedTuple):
     steps: int
     seconds: float
+    speed: float  # nanoGPT's time over this run's
     loss: float
 
 
-class BaselineRun:
-    def __init__(self, folder: Path, steps: int, rate: float, seed: int) -> None:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
-        texts = [(folder / name).read_text("utf-8") for name in ("train.txt", "valid.txt")]
-        ids = tokenizer.get_vocab()
-        train, self.valid = (torch.tensor([ids[character] for character in text]) for text in texts)
-        torch.manual_seed(seed)
-        self.model = nano_baseline.build_model(len(set("".join(texts))))
-        self.training = nano_baseline.train(self.model, train, steps, rate, seed)
-        self.steps, self.seconds = 0, 0.0
-
-    def advance(self, steps: int | None) -> None:
-        start = time.process_time()
-        self.steps += sum(1 for _ in islice(self.training, steps))
-        self.seconds += time.process_time() - start
-
-    def finish(self) -> Result:
-        self.advance(None)
-        return Result(self.steps, self.seconds, nano_baseline.valid_loss(self.model, self.valid))
-
-
 class Stopwatch:
-    """Times a trainer's steps and their `PARTS`, from its first evaluation on. A `rival` keeps pace, off the clock."""
+    """Times the steps of one run, and the steps of `nanogpt` that it takes turns with."""
 
-    def __init__(self, rival: BaselineRun | None = None) -> None:
-        self.rival, self.seconds, self.start, self.is_running = rival, 0.0, 0.0, False
+    def __init__(self, nanogpt: Iterator[None]) -> None:
+        self.nanogpt, self.steps, self.seconds, self.nanogpt_steps, self.nanogpt_seconds = nanogpt, 0, 0.0, 0, 0.0
         self.parts: dict[str, float] = defaultdict(float)
+        self.start, self.is_running = 0.0, False
 
-    def run(self, main: Callable[[], None], flags: list[str]) -> None:
-        train, evaluation = Log.train, Log.evaluation
+    def resume(self) -> None:
+        self.start, self.is_running = time.process_time(), True
 
-        def after_evaluation(log: Any, *arguments: Any) -> None:
-            evaluation(log, *arguments)
-            self.start, self.is_running = time.process_time(), True
-
-        def after_step(log: Any, step: int, **values: Any) -> None:
-            train(log, step, **values)
-            self.seconds += time.process_time() - self.start
-            self.is_running = False
-            if self.rival and step % TURN == 0:
-                self.rival.advance(BASELINE_STEPS * TURN // log.steps)
-            self.start, self.is_running = time.process_time(), step < log.steps
-
-        with ExitStack() as stack:
-            stack.enter_context(patch.multiple(Log, train=after_step, evaluation=after_evaluation))
-            for name, (owner, attribute) in PARTS.items():
-                stack.enter_context(patch.object(owner, attribute, self.timed(name, getattr(owner, attribute))))
-            call(main, flags)
+    def after_step(self) -> None:
+        end, self.is_running = time.process_time(), False
+        self.steps += 1
+        self.seconds += end - self.start
+        if self.steps % TURN == 0:
+            self.nanogpt_steps += len(list(islice(self.nanogpt, NANOGPT_TURN)))
+            self.nanogpt_seconds += time.process_time() - end
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*arguments: Any, **keywords: Any) -> Any:
@@ -129,59 +108,89 @@ class Stopwatch:
 
         return wrapper
 
+    def nanogpt_time(self) -> float:
+        """What all its steps would have taken at the machine's speed during this run."""
+        return self.nanogpt_seconds / self.nanogpt_steps * NANOGPT_STEPS
+
+    def result(self, loss: float) -> Result:
+        return Result(self.steps, self.seconds, self.nanogpt_time() / self.seconds, loss)
+
 
 def call(main: Callable[[], None], flags: list[str]) -> None:
     with patch.object(sys, "argv", ["quick_start", *flags]), redirect_stdout(io.StringIO()):
         main()
 
 
+def prepare(path: str, folder: Path) -> Book:
+    call(vocabulary.main, [path, "--output_dir", str(folder)])
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    train, valid = (tokenizer((folder / name).read_text("utf-8")).input_ids for name in ("train.txt", "valid.txt"))
+    return Book(folder, torch.tensor(train), torch.tensor(valid), max(train + valid) + 1)
+
+
 def recipe() -> list[str]:
     """The flags that the script itself gives the trainer."""
     (flags,) = re.findall(r"^recipe=\((.*?)\)", (ROOT / "run/quick_start.sh").read_text(), re.DOTALL | re.MULTILINE)
-    return flags.split()
+    return [*flags.split(), "--config_overrides", SHAPE]
 
 
-def run_trainer(folder: Path, changes: str, seed: int, watch: Stopwatch) -> Result:
-    with tempfile.TemporaryDirectory() as output:
+def run_trainer(book: Book, changes: str, seed: int, watch: Stopwatch) -> Result:
+    """The real script. The clock starts after its first evaluation."""
+    train, evaluation, folder = Log.train, Log.evaluation, book.folder
+
+    def after_evaluation(log: Any, *arguments: Any) -> None:
+        evaluation(log, *arguments)
+        watch.resume()
+
+    def after_step(log: Any, step: int, **values: Any) -> None:
+        train(log, step, **values)
+        watch.after_step()
+        if step < log.steps:
+            watch.resume()
+
+    with tempfile.TemporaryDirectory() as output, ExitStack() as stack:
+        stack.enter_context(patch.multiple(Log, train=after_step, evaluation=after_evaluation))
+        for name, (owner, attribute) in PARTS.items():
+            stack.enter_context(patch.object(owner, attribute, watch.timed(name, getattr(owner, attribute))))
         flags = ["--model_name_or_path", str(folder), "--output_dir", output, "--cache_dir", f"{folder}.cache"]
         flags += ["--train_data", f"{folder}/train.txt", "--valid_data", f"{folder}/valid.txt", "--precision", "fp32"]
-        watch.run(gpt2_pretrain.main, [*flags, *recipe(), *changes.split(), "--seed", str(seed)])
+        call(gpt2_pretrain.main, [*flags, *recipe(), *changes.split(), "--seed", str(seed)])
         last = json.loads(Path(output, "metrics.jsonl").read_text("utf-8").splitlines()[-1])
-    return Result(last["step"], watch.seconds, last["valid_loss"])
+    return watch.result(last["valid_loss"])
 
 
-def print_row(name: str, results: list[Result], baseline: list[Result]) -> None:
-    seconds, whole = (statistics.mean(result.seconds for result in runs) for runs in (results, baseline))
-    losses = [result.loss for result in results]
-    loss = f"{statistics.mean(losses):.3f} ({min(losses):.3f} to {max(losses):.3f})"
-    print(row(name, f"{results[0].steps:,}", f"{seconds:.1f}", f"{whole / seconds:.1f}", loss), flush=True)
+def run_nanochat(book: Book, settings: nanochat_baseline.Settings, seed: int, watch: Stopwatch) -> Result:
+    torch.manual_seed(seed)
+    model = nanochat_baseline.NanoChat(book.characters, settings)
+    watch.resume()
+    for _ in nanochat_baseline.train(model, book.train, settings):
+        watch.after_step()
+        watch.resume()
+    return watch.result(nano_baseline.valid_loss(model, book.valid))
 
 
-def compare(scratch: Path, options: argparse.Namespace) -> None:
-    folder, seeds = scratch / "qwen3", range(1, options.seeds + 1)
-    rivals = [BaselineRun(folder, BASELINE_STEPS, BASELINE_RATE, seed) for seed in seeds]
-    watches = [Stopwatch(rival) for rival in rivals]
-    ours = [run_trainer(folder, "", seed, watch) for seed, watch in zip(seeds, watches, strict=True)]
-    baseline = [rival.finish() for rival in rivals]
+def compare(book: Book, runs: dict[str, Any], seeds: range, nanogpt_lr: float) -> None:
+    results: dict[str, list[Result]] = {name: [] for name in ("nanoGPT's settings", *runs)}
+    for seed in seeds:
+        torch.manual_seed(seed)
+        model = nano_baseline.build_model(book.characters)
+        nanogpt = nano_baseline.train(model, book.train, NANOGPT_STEPS, nanogpt_lr, seed)
+        watches = {name: Stopwatch(nanogpt) for name in runs}
+        for name, settings in runs.items():
+            run: Any = run_trainer if isinstance(settings, str) else run_nanochat
+            results[name].append(run(book, settings, seed, watches[name]))
+        list(nanogpt)  # the rest of its steps
+        seconds = statistics.mean(watch.nanogpt_time() for watch in watches.values())
+        loss = nano_baseline.valid_loss(model, book.valid)
+        results["nanoGPT's settings"].append(Result(NANOGPT_STEPS, seconds, 1, loss))
 
     print(header("", "Steps", "Seconds", "Times as fast", "`valid_loss` (min to max)"))
-    print_row("nanoGPT's settings", baseline, baseline)
-    if options.rows in ("all", "rates"):
-        for rate in options.rates:
-            runs = [BaselineRun(folder, BASELINE_STEPS, rate, seed).finish() for seed in seeds]
-            print_row(f"At a rate of {rate:g}", runs, baseline)
-    if options.rows in ("all", "changes"):
-        runs = [BaselineRun(folder, BASELINE_STEPS // 8, SHORT_RATE, seed).finish() for seed in seeds]
-        print_row(f"An eighth of the steps, at {SHORT_RATE:g}", runs, baseline)
-        for name, (family, changes) in CHANGES.items():
-            print_row(name, [run_trainer(scratch / family, changes, seed, Stopwatch()) for seed in seeds], baseline)
-    print_row("24 windows a step: **the recipe**", ours, baseline)
-    if options.rows in ("all", "changes"):
-        runs = [run_trainer(folder, COOLDOWN, seed, Stopwatch()) for seed in seeds]
-        print_row(f"Not taken: `{COOLDOWN}`", runs, baseline)
-
-    total = sum(watch.seconds for watch in watches)
-    fractions = {name: sum(watch.parts[name] for watch in watches) / total for name in PARTS}
+    for name, of_run in results.items():
+        steps, times, speeds, losses = zip(*of_run, strict=True)
+        spread = f"{statistics.mean(losses):.3f} ({min(losses):.3f} to {max(losses):.3f})"
+        print(row(name, f"{steps[0]:,}", f"{statistics.mean(times):.1f}", f"{statistics.mean(speeds):.2f}", spread))
+    watch = watches["**The recipe**"]
+    fractions = {name: watch.parts[name] / watch.seconds for name in PARTS}
     fractions["the rest"] = 1 - sum(fractions.values())
     print("\nThe recipe's step:", ", ".join(f"{name} {fraction:.0%}" for name, fraction in fractions.items()))
 
@@ -191,17 +200,17 @@ def main() -> None:
     parser.error = common.fail  # type: ignore[method-assign]
     parser.add_argument("book")
     parser.add_argument("--seeds", type=int, default=3, help="how many")
-    parser.add_argument("--rows", choices=("all", "rates", "changes", "ends"), default="all")
-    parser.add_argument("--rates", type=float, nargs="+", default=[BEST_RATE], help="further rates for the baseline")
+    parser.add_argument("--short", action="store_true", help="leave out the runs with four layers")
+    parser.add_argument("--nanogpt_lr", type=float, default=1e-3, help="by default that of nanoGPT's README")
     options = parser.parse_args()
-    common.require(options.seeds > 0 and min(options.rates) > 0, "--seeds and --rates must be above 0")
+    common.require(options.seeds > 0 and options.nanogpt_lr > 0, "--seeds and --nanogpt_lr must be above 0")
     common.require(not timing.ON_GPU, "this times a processor; hide the GPU with CUDA_VISIBLE_DEVICES=")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        for family in ("qwen3", "gpt2"):
-            call(vocabulary.main, [options.book, "--output_dir", f"{scratch}/{family}", "--model_type", family])
+        book = prepare(options.book, Path(scratch, "start"))
         print(f"{Path(options.book).name}, seeds 1 to {options.seeds}; {timing.hardware()}, fp32\n", flush=True)
-        compare(Path(scratch), options)
+        runs = SHORT_RUNS if options.short else SHORT_RUNS | LONG_RUNS
+        compare(book, runs, range(1, options.seeds + 1), options.nanogpt_lr)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
-"""The nanoGPT-style model that the benchmarks compare with, against transformers' GPT-2."""
+"""The nanoGPT-style and nanochat-style models that the benchmarks compare with."""
+
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from bench.experiments import nano_baseline
+from bench.experiments import nano_baseline, nanochat_baseline
 
 
 def test_the_baseline_is_a_gpt2_without_biases():
@@ -24,3 +26,12 @@ def test_the_baseline_is_a_gpt2_without_biases():
     windows = ids.unfold(0, 65, 64)
     expected = F.cross_entropy(theirs(windows[:, :-1]).logits.mT, windows[:, 1:])
     assert nano_baseline.valid_loss(ours, ids) == pytest.approx(expected.item(), rel=1e-9)
+
+
+def test_the_nanochat_baseline_starts_at_a_uniform_guess_and_learns():
+    torch.manual_seed(0)
+    settings, ids = nanochat_baseline.Settings(steps=12), torch.arange(2000) % 7
+    model = nanochat_baseline.NanoChat(7, settings)
+    assert nano_baseline.valid_loss(model, ids) == pytest.approx(math.log(7))
+    assert len(list(nanochat_baseline.train(model, ids, settings))) == 12
+    assert nano_baseline.valid_loss(model, ids) < 0.1

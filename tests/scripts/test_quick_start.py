@@ -1,9 +1,9 @@
 """run/vocabulary.py, run/quick_start.sh and the dropout study's recipes."""
 
 import gzip
-import json
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +13,7 @@ import pytest
 import tiny
 import torch
 from causal_models import tokens_of, windows_of
-from launcher import ROOT, finish, metrics, shell
+from launcher import ROOT, Ranks, finish, metrics, shell
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
 
 import common
@@ -61,10 +61,10 @@ def quick_start(tmp_path):
     stand_in.write_text(f"#!/bin/sh\nprintf '%s\\0' \"$@\" '' >> {shlex.quote(str(notes))}\n")
     stand_in.chmod(0o755)
 
-    def run(*arguments):
+    def run(*arguments, root=ROOT):
         notes.write_text("")
         env = {"PATH": f"{stand_in.parent}:/usr/bin:/bin"}
-        process = shell([ROOT / "run/quick_start.sh", *arguments], env, cwd=tmp_path, stderr=subprocess.PIPE)
+        process = shell([root / "run/quick_start.sh", *arguments], env, cwd=tmp_path, stderr=subprocess.PIPE)
         errors = process.communicate(timeout=60)[1]
         return process.returncode, errors, [command.split("\0") for command in notes.read_text().split("\0\0")[:-1]]
 
@@ -182,7 +182,7 @@ def test_the_quick_start_learns_scores_the_last_tenth_and_writes(quick_start, py
         ("hidden_size=256", 512, 8, 256),
         ("num_attention_heads=4, hidden_size=256,intermediate_size=100", 100, 4, 256),
         ("hidden_size=96,head_dim=16,num_key_value_heads=2", 192, 6, 96),
-        ("num_hidden_layers=1", 128, 2, 64),
+        ("num_hidden_layers=1", 128, 2, 32),
     ],
 )
 def test_the_mlp_and_attention_grow_with_the_width(quick_start, prepare, book, overrides, mlp, heads, attention):
@@ -194,11 +194,35 @@ def test_the_mlp_and_attention_grow_with_the_width(quick_start, prepare, book, o
     assert config.num_attention_heads == heads
 
 
-def test_a_run_that_began_without_a_wider_mlp_keeps_its_shape(quick_start, book, tmp_path):
-    (tmp_path / "run/checkpoints").mkdir(parents=True)
-    (tmp_path / "run/run.json").write_text(json.dumps({"flags": {"config_overrides": "hidden_size=256"}}, indent=2))
-    training = quick_start(book, "--output_dir", "run", "--resume", "--config_overrides", "hidden_size=256")[2][1]
-    assert training[-2:] == ["--config_overrides", "hidden_size=256"]
+@pytest.mark.parametrize("flags", [[], ["--config_overrides", "hidden_size=32"]], ids=["plain", "narrow"])
+@pytest.mark.parametrize("is_released", [True, False], ids=["released", "today's"])
+def test_the_same_command_resumes_a_run_with_its_own_recipe(flags, is_released, releases, quick_start, book, tmp_path):
+    root, whole, broken = releases[3] if is_released else ROOT, tmp_path / "whole", tmp_path / "broken"
+    flags = [*flags, "--max_steps", 4, "--save_steps", 2, "--log_steps", 1, "--global_batch_size", 4]
+    flags += ["--precision", "fp32", "--cache_dir", tmp_path / "cache", "--output_dir", broken]
+    for command in quick_start(book, *flags, root=root)[2]:
+        Ranks(command[0], command[1:], root=root).succeeds()
+    shutil.copytree(broken, whole)
+    for name in ("checkpoints/step_000004", "final"):
+        shutil.rmtree(broken / name)
+    for command in quick_start(book, *flags, "--resume")[2]:
+        Ranks(command[0], command[1:]).succeeds()
+    for key in ("lr", "loss"):
+        expected, got = ([row[key] for row in metrics(run)] for run in (whole, broken))
+        assert got == pytest.approx(expected, rel=1e-5)
+
+
+def test_with_no_book_it_takes_the_built_in_sample(quick_start, python, tmp_path):
+    preparing, training = quick_start("--output_dir", tmp_path / "run", "--seed", 1)[2]
+    python(*preparing)
+    train, valid = ((tmp_path / "run/start" / name).read_text().splitlines() for name in ("train.txt", "valid.txt"))
+    assert len(train) > 1000 and not set(train) & set(valid) and training[-2:] == ["--seed", "1"]
+
+
+def test_the_benchmark_runs_the_scripts_own_recipe(quick_start, book):
+    from bench.experiments.quick_start import recipe
+
+    assert quick_start(book)[2][1][-len(recipe()) :] == recipe()
 
 
 @pytest.mark.parametrize(
@@ -218,7 +242,7 @@ def test_a_stopped_run_writes_nothing(quick_start, book):
     assert status == 0 and [Path(command[0]).name for command in commands] == ["vocabulary.py", "gpt2_pretrain.py"]
 
 
-@pytest.mark.parametrize("arguments", [[], ["--lr", "1"], ["book", "--output_dir"], ["book", "--encoding", "--resume"]])
+@pytest.mark.parametrize("arguments", [[""], ["book", "--output_dir"], ["book", "--encoding", "--resume"]])
 def test_the_script_refuses_in_one_line(quick_start, arguments):
     status, errors, commands = quick_start(*arguments)
     assert (status, len(errors.splitlines()), commands) == (2, 1, [])
