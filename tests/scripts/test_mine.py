@@ -10,6 +10,8 @@ import mine
 import pytest
 import searching
 import tiny
+import torch
+import transformers as hf
 from searching import on_ranks, read_rows, similarities, small_task
 
 import grad_cache
@@ -44,6 +46,40 @@ def test_mined_negatives_are_the_hardest_that_are_allowed(share, beir, run, tmp_
     assert json.loads(out[-1])["median_negative_rank"] == statistics.median_low(ranks)
     assert on_ranks("mine", 2, folder, *flags, tmp_path / "2")[-1] == out[-1]
     assert (tmp_path / "1").read_text() == (tmp_path / "2").read_text()
+
+
+def cross_encoder(assets, folder, labels=1):
+    torch.manual_seed(0)
+    hf.BertForSequenceClassification.from_pretrained(assets / "bert", num_labels=labels).save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained(assets / "bert", model_max_length=24).save_pretrained(folder)
+    return folder
+
+
+def test_a_reranker_keeps_the_hardest_negatives_that_it_rates_below_the_positives(beir, run, assets, tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    folder, reranker = beir[0], cross_encoder(assets, tmp_path / "reranker")
+    shared = ["--beir", folder, "--split", "test"]
+    run(*shared, "--mine", 2 * mine.CANDIDATES, "--max_share", 0, "--output", tmp_path / "all")
+    flags = [*shared, "--mine", 2, "--reranker", reranker, "--output"]
+    out, ranks = run(*flags, tmp_path / "1"), []
+    reference = partial(CrossEncoder(str(reranker), device="cpu").predict, activation_fn=torch.nn.Identity())
+    for row, plain in zip(read_rows(tmp_path / "1"), read_rows(tmp_path / "all"), strict=True):
+        positive, negative = (reference([(row["query"], t) for t in plain[kind]]) for kind in ("positive", "negative"))
+        kept = [index for index, score in enumerate(negative) if score < positive.mean()][:2]
+        assert row["negative"] == [plain["negative"][index] for index in kept]
+        assert row["positive_scores"] + row["negative_scores"] == pytest.approx([*positive, *negative[kept]], abs=1e-5)
+        ranks += [index + 1 for index in kept]
+    assert max(ranks) > 4 and json.loads(out[-1])["median_negative_rank"] == statistics.median_low(ranks)
+    assert on_ranks("mine", 2, folder, *flags, tmp_path / "2")[-1] == out[-1]
+    assert (tmp_path / "1").read_text() == (tmp_path / "2").read_text()
+
+
+def test_what_is_no_reranker_is_refused_before_the_search(beir, run, assets, refusal, monkeypatch, tmp_path):
+    monkeypatch.delattr(_ranking.Encoder, "vectors")
+    for model in (assets / "bert", cross_encoder(assets, tmp_path / "nli", labels=3), tmp_path / "none"):
+        flags = ["--beir", beir[0], "--split", "test", "--output", tmp_path / "a", "--reranker", model]
+        assert f"--reranker {model}" in refusal(run, *flags)
 
 
 def test_a_query_with_many_positives_does_not_deepen_the_search(run, monkeypatch, tmp_path):

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 
 import _ranking
+import _reranking
 import pytest
 import pytrec_eval
 import tiny
@@ -18,6 +19,7 @@ import common
 # So that a tiny corpus streams, and every rank gets some.
 SMALL_BLOCKS = {"BLOCK": 16, "_SPAN": 3, "_ROWS": 8}
 PRELUDE = f"import sys\nsys.path.append({str(ROOT / 'run')!r})\nimport _ranking\nvars(_ranking).update({SMALL_BLOCKS})"
+PRELUDE += "\nimport _reranking\n_reranking.BLOCK = 5"
 QUERIES = tiny.sentences(40, 1)
 
 
@@ -46,6 +48,7 @@ def run_script(beir, monkeypatch, capsys):
     monkeypatch.setattr(common, "pick_device", lambda: torch.device("cpu"))
     for name, value in SMALL_BLOCKS.items():
         monkeypatch.setattr(_ranking, name, value)
+    monkeypatch.setattr(_reranking, "BLOCK", 5)
 
     def call(script, *flags):
         monkeypatch.setattr(sys, "argv", ["script", *with_model(beir[0], flags)])
