@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from common import Json, fail, require, say
 from trainer_io import readers
 
-_NO_HEADER = "taken in that order from the tables with no header,"
+_NO_HEADER = "in that order, since these have no header:"
 _BRACED = re.compile(r"\{([^{}]*)\}")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
@@ -67,9 +67,8 @@ class Columns:
         parts = [name for entry in self.entries if entry.value in self.found for name in entry.columns]
         inside = {name for part in parts for name in (part, part.split(".")[0])}
         found = {name: role for name, role in self.found.items() if role != "ignored" or name not in inside}
-        by_role = {
-            role: [name for name in found if found[name] == role] for role in (*self.roles, "ignored", _NO_HEADER)
-        }
+        roles = (*self.roles, "ignored", _NO_HEADER)
+        by_role = {role: [name for name in found if found[name] == role] for role in roles}
         listed = "; ".join(f"{role} {names}" for role, names in by_role.items() if names) or "none"
         say(f"  fields: {listed}" + (f"; skipped {self.skipped:,} empty rows or title lines" if self.skipped else ""))
 

@@ -234,3 +234,10 @@ def test_a_beir_folder_is_refused_with_the_scripts_that_read_it(flag_name, asset
     Job("grad_cache", assets).start(tmp_path / "run", flag_name, tmp_path / "beir").refuses(
         "run/search.py", "run/mine.py"
     )
+
+
+def test_every_start_says_once_that_a_table_has_no_header(assets, tmp_path, capsys):
+    path = put(tmp_path / "a.tsv", "where is the cat?\tnear the river\n")
+    for _ in range(2):  # the second reads the cache
+        load(assets, path)
+        assert capsys.readouterr().out.count("no header: ['a.tsv']") == 1
