@@ -1,4 +1,4 @@
-"""Estimate one GPU's peak memory for a trainer's command, with no GPU, weights or data. docs/memory.md has the limits.
+"""Estimate one GPU's peak memory for a trainer's command, with no GPU, weights or data. docs/scale.md has the limits.
 
 python bench/gpu_memory.py --ranks 4 grad_cache.py --model_name_or_path bert-base-uncased --batch_size 4096
 """

@@ -1,4 +1,4 @@
-"""The table of docs/memory.md: one GPU's estimated peak for each recipe in run/, with the flags that bear on memory.
+"""For docs/benchmarks.md: one GPU's estimated peak for each recipe in run/, with the flags that bear on memory.
 
 python bench/memory/recipes.py
 python bench/memory/recipes.py --gradient_checkpointing    # any flags are added to each command

@@ -18,7 +18,7 @@ from bench.stand_ins import TINY, sized
 
 CONFIG = sized(GPT2Config(embd_pdrop=0, resid_pdrop=0, attn_pdrop=0, use_cache=False))
 BLOCK = 64 if TINY else 1024
-MICRO_BATCH, BATCH = (16, 128) if ON_GPU else (1, 1)
+MICRO_BATCH, BATCH = (16, 128) if ON_GPU else (2, 2)
 
 
 def nano(tick: Tick) -> None:
@@ -75,17 +75,16 @@ def jobs(options: argparse.Namespace, scratch: Path) -> Iterator[Job]:
         "block_size": BLOCK,
         "global_batch_size": BATCH,
         "micro_batch_size": MICRO_BATCH,
-        "compile": options.compile,
     }
 
-    def with_dropout(mode: str) -> Variant:
-        flags = shared | {"dropout_mode": mode, "output_dir": scratch / f"gpt2-{mode}"}
-        return Variant(f"gpt2_pretrain.py --dropout_mode {mode}", ours, ("gpt2_pretrain", flags), options.compile)
+    def with_dropout(mode: str, compiled: bool = options.compile) -> Variant:
+        flags = shared | {"dropout_mode": mode, "compile": compiled, "output_dir": scratch / f"gpt2-{mode}"}
+        return Variant(f"gpt2_pretrain.py --dropout_mode {mode}", ours, ("gpt2_pretrain", flags), compiled)
 
     width, layers, tokens = CONFIG.n_embd, CONFIG.n_layer, BATCH * BLOCK
     flops = 6 * tokens * (layers * (12 * width + BLOCK) + CONFIG.vocab_size) * width
     variants = [
-        with_dropout("none"),
+        with_dropout("none", compiled=options.compile or not TINY),
         Variant("nanoGPT-style", nano, (), compiled=True),
         Variant("Trainer", trainer, (scratch, options.compile), options.compile),
     ]

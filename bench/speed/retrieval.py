@@ -124,12 +124,12 @@ def jobs(options: argparse.Namespace, scratch: Path) -> Iterator[Job]:
     attention = "eager" if not ON_GPU and DTYPE == torch.bfloat16 else "sdpa"
 
     for dropout in (0.0, 0.1):
-        run = flags | {"dropout": dropout, "compile": options.compile, "output_dir": scratch / f"pairs-{dropout}"}
         settings = name, pairs, dropout, attention
-        # On a CPU, compiling gains it a tenth without dropout, and nothing with it.
+        # On a CPU, compiling gains a tenth without dropout, and nothing with it.
         compiled = options.compile or not (dropout or ON_GPU or TINY)
+        run = flags | {"dropout": dropout, "compile": compiled, "output_dir": scratch / f"pairs-{dropout}"}
         variants = [
-            Variant("grad_cache.py", ours, ("grad_cache", run), options.compile),
+            Variant("grad_cache.py", ours, ("grad_cache", run), compiled),
             Variant("sentence-transformers", sentence_transformers, (*settings, compiled), compiled),
         ]
         if not dropout:

@@ -144,7 +144,7 @@ def measure(variants: list[Variant], rounds: int, steps: int, count: bool = Fals
     context, processes, pipes = multiprocessing.get_context("forkserver"), [], []
     context.set_forkserver_preload(["torch", "transformers.modeling_utils"])
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # else an import that looks for a GPU would bar forks from it
-    warm_up = max(steps, 2) if ON_GPU else steps
+    warm_up = max(steps, 2)  # the second step is the first that has the optimiser's state in memory
 
     def answer(pipe: Any, seconds: float | None = None) -> Result:
         try:
