@@ -21,7 +21,7 @@ BATCH = 24
 class Settings(NamedTuple):
     """The best of those tried on tiny Shakespeare. The shape of attention is that of run/quick_start.sh."""
 
-    steps: int = 300
+    steps: int = 340
     layers: int = 2
     heads: int = 2
     mlp: int = 192
@@ -29,7 +29,6 @@ class Settings(NamedTuple):
     embedding_lr: float = 0.3
     output_lr: float = 0.02
     momentum: float = 0.8
-    weight_decay: float = 0.0
 
 
 class NanoChat(nn.Module):
@@ -63,7 +62,7 @@ def train(model: NanoChat, ids: Tensor, settings: Settings) -> Iterator[None]:
     body, steps = model.gpt.model, settings.steps
     tables = [{"params": body.embed_tokens.parameters()}, {"params": model.gpt.lm_head.parameters()}]
     adamw = torch.optim.AdamW(tables, betas=(0.8, 0.95), eps=1e-10, weight_decay=0, fused=True)
-    muon = common.Muon(body.layers.parameters(), weight_decay=settings.weight_decay, momentum=settings.momentum)
+    muon = common.Muon(body.layers.parameters(), weight_decay=0, momentum=settings.momentum)
     peaks = settings.embedding_lr, settings.output_lr, settings.block_lr
     windows = ids.unfold(0, BLOCK + 1, BLOCK)
     order = torch.cat([torch.randperm(len(windows)) for _ in range(1 + steps * BATCH // len(windows))])

@@ -1,7 +1,7 @@
 """The recipe of run/quick_start.sh beside nanoGPT's and nanochat's, and a profile of its step.
 
     python bench/experiments/quick_start.py tinyshakespeare.txt                    # about twelve minutes
-    python bench/experiments/quick_start.py book.txt --short --seeds 1             # without the two long runs
+    python bench/experiments/quick_start.py book.txt --short --seeds 1             # without the long run
     python bench/experiments/quick_start.py book.txt --short --nanogpt_lr 4e-3     # the best on tiny Shakespeare
 
 Time is the processor time of the training steps, on one thread, in fp32: start-up, evaluation and saving are left out.
@@ -52,10 +52,7 @@ SHORT_RUNS: dict[str, Any] = {
     "The trainer's usual schedule, momentum and attention": f"{USUAL} --max_steps 250",
     "nanochat-style": nanochat_baseline.Settings(),
 }
-LONG_RUNS: dict[str, Any] = {
-    "The recipe, with four layers": f"{LARGER} --lr 1.5e-2 --weight_decay 0.05 --max_steps 1000",
-    "nanochat-style, with four layers": nanochat_baseline.Settings(1000, 4, 4, block_lr=0.015, weight_decay=0.05),
-}
+LONG_RUN = {"The recipe, with four layers": f"{LARGER} --lr 1.5e-2 --weight_decay 0.05 --max_steps 1100"}
 PARTS = {
     "forward": (torch.nn.parallel.DistributedDataParallel, "forward"),
     "backward": (torch.Tensor, "backward"),
@@ -200,7 +197,7 @@ def main() -> None:
     parser.error = common.fail  # type: ignore[method-assign]
     parser.add_argument("book")
     parser.add_argument("--seeds", type=int, default=3, help="how many")
-    parser.add_argument("--short", action="store_true", help="leave out the runs with four layers")
+    parser.add_argument("--short", action="store_true", help="leave out the run with four layers")
     parser.add_argument("--nanogpt_lr", type=float, default=1e-3, help="by default that of nanoGPT's README")
     options = parser.parse_args()
     common.require(options.seeds > 0 and options.nanogpt_lr > 0, "--seeds and --nanogpt_lr must be above 0")
@@ -209,7 +206,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         book = prepare(options.book, Path(scratch, "start"))
         print(f"{Path(options.book).name}, seeds 1 to {options.seeds}; {timing.hardware()}, fp32\n", flush=True)
-        runs = SHORT_RUNS if options.short else SHORT_RUNS | LONG_RUNS
+        runs = SHORT_RUNS if options.short else SHORT_RUNS | LONG_RUN
         compare(book, runs, range(1, options.seeds + 1), options.nanogpt_lr)
 
 
