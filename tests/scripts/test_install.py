@@ -94,7 +94,7 @@ def test_a_command_writes(site, assets, tmp_path):
 
 
 def test_the_manual_renames_common_for_a_project_that_has_its_own(assets, tmp_path):
-    recipe = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/writing.md").read_text("utf-8"), re.DOTALL)[-1]
+    recipe = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/common.md").read_text("utf-8"), re.DOTALL)[-1]
     (tmp_path / "common.py").write_text("raise SystemExit('the wrong common.py')")
     finish(shell(["bash", "-ec", recipe], {"checkout": ROOT}, cwd=tmp_path))
     argv = tiny.Job("grad_cache", assets, valid=False).argv(tmp_path / "run", "--max_steps 1")

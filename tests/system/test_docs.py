@@ -4,11 +4,14 @@ import ast
 import dataclasses
 import math
 import re
+import shlex
 import sys
 
 import pytest
 from launcher import ROOT, Ranks, finish, metrics, shell
-from tiny import Job
+from tiny import Job, sentences
+
+import common
 
 # Each trainer, with the libraries that its method may need.
 TRAINERS = {
@@ -19,8 +22,15 @@ TRAINERS = {
 }
 
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
 def snippet(name):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text("utf-8"), re.DOTALL)
+    (code,) = blocks(f"docs/{name}.md", "python")
     assert "assert " in code
     return code
 
@@ -71,7 +81,7 @@ def test_help_lists_every_flag_once_with_a_first_run_on_top(name, monkeypatch, c
 
 def test_the_three_edits_work_as_printed(assets, tmp_path):
     source = (ROOT / "gpt2_pretrain.py").read_text("utf-8")
-    for diff in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/editing.md").read_text("utf-8"), re.DOTALL):
+    for diff in blocks("docs/gpt2_pretrain.md", "diff") + blocks("docs/common.md", "diff"):
         before, after = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != mark) for mark in "+-")
         assert source.count(before) == 1, before
         source = source.replace(before, after)
@@ -82,7 +92,47 @@ def test_the_three_edits_work_as_printed(assets, tmp_path):
     assert first["bits"] == last["bits"] == pytest.approx(math.log2(first["perplexity"]))  # so no step was taken
 
 
+def test_the_readmes_commands_train_on_its_rows_and_its_python_loads_the_results(assets, tmp_path, monkeypatch, capsys):
+    """Tiny models stand under the hub's names, and each run is cut to a step."""
+    models = {"sentence-transformers/all-MiniLM-L6-v2": "bert", "google/flan-t5-small": "t5"}
+    for name, stand_in in (models | {"distilbert/distilgpt2": "gpt2", "gpt2": "gpt2"}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).symlink_to(assets / stand_in)
+    for name, row in zip(("pairs.jsonl", "questions.jsonl"), blocks("README.md", "json"), strict=True):
+        (tmp_path / name).write_text(row)
+    (tmp_path / "book.txt").write_text("\n".join(sentences(200, 0)))
+    lines = "".join(blocks("README.md", "bash")).replace("\\\n", "").splitlines()
+    commands = [shlex.split(line) for line in lines if line.startswith(("python", "torchrun"))]
+    assert len(commands) == 8
+    for words in commands:
+        ranks = int(words[2].removeprefix("--nproc_per_node=")) if words[0] == "torchrun" else 1
+        script, *argv = words[words.index("--") + 1 if ranks > 1 else 1 :]
+        argv += ["--max_steps", 1, "--cache_dir", "cache"] if "--train_data" in argv else []
+        argv += ["--max_unk_share", 1] if script == "t5_span.py" else []  # the tiny tokenizer knows no capitals
+        Ranks(script, argv, ranks, prelude=f"import os; os.chdir({str(tmp_path)!r})").succeeds()
+    assert (tmp_path / "out/pixels/continuation.png").exists() and len(list(tmp_path.glob("out/*/final"))) == 5
+    monkeypatch.chdir(tmp_path)
+    for code in blocks("README.md", "python"):
+        exec(code, {})
+    assert "It was a dark night" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_command_of_a_trainer_has_valid_flags(page):
+    for line in "".join(blocks(page, "bash")).replace("\\\n", "").splitlines():
+        if command := re.match(rf"(?:python|torchrun .* --) ({'|'.join(TRAINERS)})\.py (.*)", line):
+            assert common.parse_flags(__import__(command[1]).Config, "", shlex.split(command[2])).given
+
+
+def test_no_other_page_has_python_that_is_not_run():
+    assert {page.stem for page in PAGES if blocks(page, "python")} == {"README", *TRAINERS}
+
+
 def test_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            if anchor:
+                headings = re.findall("^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
