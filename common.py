@@ -454,7 +454,7 @@ def adamw_and_muon(
     matrices = dict.fromkeys(layer.weight for layer in linear if layer.weight.requires_grad)  # an ordered set
     groups = decay_groups((p for p in model.parameters() if p not in matrices), weight_decay)
     adamw = torch.optim.AdamW(groups, fused=True, **adamw_options)
-    return [adamw, Muon(list(matrices), weight_decay=weight_decay, momentum=momentum)] if matrices else [adamw]
+    return [adamw, Muon(list(matrices), weight_decay, momentum)] if matrices else [adamw]
 
 
 class Muon(torch.optim.Muon):
@@ -464,6 +464,9 @@ class Muon(torch.optim.Muon):
     """
 
     STACK = 2**22  # matrices of one shape are orthogonalised together, up to this many numbers at a time
+
+    def __init__(self, weights: Iterable[Tensor], weight_decay: float, momentum: float, lr: float = 1e-3) -> None:
+        super().__init__(weights, lr, weight_decay, momentum)  # its other options are not followed here
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:

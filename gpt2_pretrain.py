@@ -66,7 +66,7 @@ class Config(common.Flags):
     dropout: float = flag(None, "dropout rate; by default 0.1 for GPT-2, and for other families their own")
     gen_lr: Amount = flag(3e-4, "learning rate of AGD's generator")
     gen_steps: Count = flag(0, "extra updates of the generator alone on each batch")
-    gen_entropy: Amount = flag(0.1, "weight of the generator's bonus for entropy; less makes it bolder")
+    gen_entropy: Amount = flag(0.1, "weight of the generator's bonus for entropy; more gives more random masks")
 
 
 # ---------------------------------------------------------------- The method

@@ -44,16 +44,17 @@ def main() -> None:
     peak_flops = timing.peak_flops()
     print(timing.setting())
     print(f"A large matrix product runs at {peak_flops / 1e9:,.0f} GFLOP/s. docs/benchmarks.md explains the columns")
-    start, summary, failed = time.monotonic(), [], False
+    start, titles, summary, failed = time.monotonic(), [], [], False
     with tempfile.TemporaryDirectory() as scratch:
         for suite in options.suites:
             for job in importlib.import_module(f"bench.speed.{suite}").jobs(options, Path(scratch)):
+                titles.append(job.title)
                 if options.only in job.title:
                     results = timing.measure(job.variants, options.rounds, options.steps, options.operations)
                     print(f"\n{report.table(job, results, peak_flops)}", flush=True)
                     summary.append(report.summary_row(job, results, peak_flops))
                     failed |= any(result.error for result in results)
-    common.require(summary, f"no table's title holds {options.only!r}; docs/benchmarks.md has the titles")
+    common.require(summary, f"no table's title holds {options.only!r}; they are {titles}")
     print("", report.SUMMARY_HEADER, *summary, sep="\n")
     print(f"\nThat took {(time.monotonic() - start) / 60:.1f} minutes.")
     sys.exit(1 if failed else 0)

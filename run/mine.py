@@ -148,6 +148,8 @@ def _reranked(rows: list[Row], reranker: _reranking.Reranker, count: int) -> lis
     for index in range(max(len(row.negatives) for row in rows)):  # a row that is full needs no further scores
         waiting = [(new, old.negatives[index]) for new, old in zip(kept, rows, strict=True) if old.negatives[index:]]
         waiting = [(row, negative) for row, negative in waiting if len(row.negatives) < count]
+        if not waiting:
+            break
         pairs = [(row.query, negative.text) for row, negative in waiting]
         for (row, negative), score in zip(waiting, reranker.scores(pairs), strict=True):
             if score < statistics.mean(row.positive_scores):
@@ -163,7 +165,7 @@ def main() -> None:
         "that nobody marked; 0 skips none. By default 0.95, and with --reranker 0"
     )
     parser.add_argument("--max_share", type=float, help=about_share)
-    about_reranker = "a cross-encoder; skip a passage that it rates as high as the positives, and write its scores"
+    about_reranker = "a cross-encoder; skip a passage whose score from it reaches the mean of the positives' scores"
     parser.add_argument("--reranker", metavar="MODEL", help=about_reranker)
     parser.add_argument("--output", type=Path, required=True, help="a new file for the rows, as JSON Lines")
     options, cfg = _tasks.parse_flags(parser)

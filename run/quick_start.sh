@@ -15,19 +15,19 @@ fail() {
     exit 2
 }
 
-preparing=()
+book=
 case ${1--} in
     -h | --help) exec sed -n '2,4s/^# //p' "$0" ;;
     '') fail "the book's name is empty; give one, or leave it out for the built-in sample" ;;
     -*) ;;
-    *) preparing=("$1") && shift ;;
+    *) book=$1 && shift ;;
 esac
 command -v python >/dev/null || fail "there is no python on the PATH; first do: source run/setup.sh"
 
 # Prints --config_overrides with the recipe's shape added. What they state holds, and the rest suits their hidden_size.
 shaped() {
-    local text=${1// /} width heads size
-    stated() { [[ ,$text =~ [,.]$1=([0-9]+) ]] && echo "${BASH_REMATCH[1]}"; }
+    local text=$1 width heads size
+    stated() { [[ ,${text// /} =~ [,.]$1=([0-9]+) ]] && echo "${BASH_REMATCH[1]}"; }
     add() { stated "$1" >/dev/null || text+=",$1=$2"; }
     if width=$(stated hidden_size); then
         size=$(stated head_dim) || size=32
@@ -39,12 +39,12 @@ shaped() {
     fi
     add num_key_value_heads 1
     add head_dim 16
-    add rope_theta 100 # the usual 10,000 is for windows of thousands of tokens
+    [[ " ${flags[*]}" == *" --block_size"* ]] || add rope_theta 100 # it suits the default window of 64 characters
     echo "${text#,}"
 }
 
 # A few of the trainer's flags also concern the other two commands.
-here=$(dirname "$0") output=out/quick_start-$(date +%Y%m%d-%H%M%S) flags=() overrides=
+here=$(dirname "$0") output=out/quick_start-$(date +%Y%m%d-%H%M%S) preparing=() flags=() overrides=
 while (($#)); do
     case $1 in
         --output[_-]dir=* | --encoding=* | --block[_-]size=* | --config[_-]overrides=* | --fields=*)
@@ -60,20 +60,24 @@ while (($#)); do
             esac
             shift
             ;;
-        *) flags+=("$1") ;;
+        *)
+            if [[ -z $book && ($1 == --train[_-]data* || -f $1) ]]; then
+                fail "name the book first, with no flag: run/quick_start.sh BOOK [flags of gpt2_pretrain.py]"
+            fi
+            flags+=("$1")
+            ;;
     esac
     shift
 done
-if [[ -d $output/checkpoints ]]; then # a run that has begun keeps its own recipe and shape
+if [[ " ${flags[*]}" == *" --resume"* && -e $output/metrics.jsonl ]]; then # it keeps its own recipe, shape and text
     recipe=()
-    if [[ $overrides ]] && ! grep -qsF "\"config_overrides\": \"$overrides\"" "$output/run.json"; then
-        recipe=(--config_overrides "$(shaped "$overrides")")
-    fi
+    # Its overrides begin with those that it was given. The trainer gets any others, and refuses them.
+    grep -qF "\"config_overrides\": \"$overrides" "$output/run.json" || recipe=(--config_overrides "$overrides")
+    [[ -z $book ]] || python "$here/vocabulary.py" "$book" "${preparing[@]}" --output_dir "$output/start"
 else
     recipe+=(--config_overrides "$(shaped "$overrides")")
+    python "$here/vocabulary.py" ${book:+"$book"} "${preparing[@]}" --output_dir "$output/start"
 fi
-
-python "$here/vocabulary.py" "${preparing[@]}" --output_dir "$output/start"
 python "$here/../gpt2_pretrain.py" --model_name_or_path "$output/start" --output_dir "$output" \
     --train_data "$output/start/train.txt" --valid_data "$output/start/valid.txt" "${recipe[@]}" "${flags[@]}"
 if [[ -d $output/final ]]; then # a run that was stopped has none

@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--vocab_size", type=int, help="learn this many BPE tokens, in place of the characters")
     parser.add_argument("--model_type", choices=("qwen3", "llama", "gpt2"), default="qwen3")
-    parser.add_argument("--block_size", type=int, default=64, help="the model's positions")
+    parser.add_argument("--block_size", type=int, default=64, help="the longest sequence, in tokens")
     parser.add_argument("--fields", nargs="*", default=[], metavar="text=COLUMN", help="which column of rows to read")
     parser.add_argument("--encoding", default="utf-8", help="of the files; the two parts are written in UTF-8")
     options = parser.parse_args()

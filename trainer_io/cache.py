@@ -36,12 +36,14 @@ class Cache:
                 say(f"preparing the data that begins with {split.files[0]}")
                 with atomic_folder(folder) as scratch:
                     about = {"format": FORMAT, **_write(scratch, arrays, dtype), "counts": counts}
-                    update_json(scratch / "about.json", about | {"found": columns.found, "skipped": columns.skipped})
+                    about |= {"found": columns.found, "skipped": columns.skipped, "headerless": columns.headerless}
+                    update_json(scratch / "about.json", about)
         with or_fail((OSError, ValueError, KeyError), f"the cache {folder} is damaged", "delete it"):
             about = read_json(folder / "about.json")
             self.offsets = _mapped(folder / "offsets", np.int64, about["digests"]["offsets"])
             self.values = _mapped(folder / "values", dtype, about["digests"]["values"])
         columns.found, columns.skipped = about["found"], about["skipped"]
+        columns.headerless = about.get("headerless", 0)
         self.split, self.columns, self.sizes, self.digest = split, columns, about["sizes"], about["digests"]["values"]
         self.counts: Any = Counter(about["counts"])
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from common import Json, fail, require, say
 from trainer_io import readers
 
-_NO_HEADER = "in that order, since these have no header:"
 _BRACED = re.compile(r"\{([^{}]*)\}")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
@@ -36,8 +35,9 @@ class Columns:
         self.entries = [Entry(*field.partition("=")[::2]) for field in fields]
         for role, value in self.entries:
             require(role in self.roles and value, f"--fields takes ROLE=COLUMN with one of {[*self.roles]}: {role!r}")
-        self.found: dict[str, str] = {}  # for the start-up report: what became of each column or template
+        self.found: dict[str, str] = {}  # for the start-up report: from a column or template to its role, or "ignored"
         self.skipped = 0  # empty rows, and lines above a header
+        self.headerless = 0  # tables whose columns were taken by their order
 
     def rows(self, path: Path, default_header: list[str] | None = None) -> Iterator["Row"]:
         """With a `default_header`, a table may have none of its own."""
@@ -67,10 +67,11 @@ class Columns:
         parts = [name for entry in self.entries if entry.value in self.found for name in entry.columns]
         inside = {name for part in parts for name in (part, part.split(".")[0])}
         found = {name: role for name, role in self.found.items() if role != "ignored" or name not in inside}
-        roles = (*self.roles, "ignored", _NO_HEADER)
-        by_role = {role: [name for name in found if found[name] == role] for role in roles}
+        by_role = {role: [name for name in found if found[name] == role] for role in (*self.roles, "ignored")}
         listed = "; ".join(f"{role} {names}" for role, names in by_role.items() if names) or "none"
         say(f"  fields: {listed}" + (f"; skipped {self.skipped:,} empty rows or title lines" if self.skipped else ""))
+        if self.headerless:
+            say(f"  tables with no header: {self.headerless:,}; their columns are taken in the order {[*self.roles]}")
 
     def _table_rows(self, path: Path, default_header: list[str] | None) -> readers.Rows:
         named = [name for entry in self.entries for column in entry.columns for name in (column, column.split(".")[0])]
@@ -83,7 +84,7 @@ class Columns:
             cells = readers.table_cells(path, self.encoding, 0, marks.pop())
             rows = list(itertools.islice(cells, 2))
             if rows and _cannot_be_header(first := rows[0][1], rows[-1][1]) and len(first) <= len(default_header):
-                self.found[path.name] = _NO_HEADER
+                self.headerless += 1
                 width = len(first) if readers.suffix(path) == ".csv" else None  # there, a comma may lack its quoting
                 return readers.table_rows(itertools.chain(rows, cells), default_header[:width])
         fail(

@@ -49,7 +49,7 @@ LARGER = f"--config_overrides num_hidden_layers=4,num_attention_heads=4,intermed
 SHORT_RUNS: dict[str, Any] = {
     "The recipe, cut short": "--max_steps 180",
     "**The recipe**": "",
-    "The trainer's usual schedule, momentum and attention": f"{USUAL} --max_steps 250",
+    "Untuned: the trainer's defaults for Muon, at 0.01": f"{USUAL} --max_steps 250",
     "nanochat-style": nanochat_baseline.Settings(),
 }
 LONG_RUN = {"The recipe, with four layers": f"{LARGER} --lr 1.5e-2 --weight_decay 0.05 --max_steps 1100"}

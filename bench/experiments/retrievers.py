@@ -2,7 +2,8 @@
 
     python bench/experiments/retrievers.py out/beir --output_dir out/retrievers    # about half an hour on two cores
 
-Both get the same rows, steps, precision and learning rate, and no dropout. Neither uses its gradient cache, which would
+Both get the same rows, steps, precision and learning rate, and no dropout, and each keeps its own schedule and weight
+decay. sentence-transformers drops the rare row with too few negatives. Neither uses its gradient cache, which would
 give the same gradient more slowly. One run goes on each core, and finished runs are not repeated.
 """
 

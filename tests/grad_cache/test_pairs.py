@@ -240,4 +240,4 @@ def test_every_start_says_once_that_a_table_has_no_header(assets, tmp_path, caps
     path = put(tmp_path / "a.tsv", "where is the cat?\tnear the river\n")
     for _ in range(2):  # the second reads the cache
         load(assets, path)
-        assert capsys.readouterr().out.count("no header: ['a.tsv']") == 1
+        assert capsys.readouterr().out.count("no header: 1;") == 1

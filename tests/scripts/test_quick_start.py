@@ -1,6 +1,7 @@
 """run/vocabulary.py, run/quick_start.sh and the dropout study's recipes."""
 
 import gzip
+import json
 import runpy
 import shlex
 import shutil
@@ -212,6 +213,15 @@ def test_the_same_command_resumes_a_run_with_its_own_recipe(flags, is_released, 
         assert got == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_run_that_has_begun_needs_only_its_folder(quick_start, tmp_path):
+    """It has no checkpoint yet. The trainer restores its flags, unless the script gives others."""
+    tiny.put(tmp_path / "run/metrics.jsonl", "")
+    (tmp_path / "run/run.json").write_text(json.dumps({"config_overrides": "hidden_size=32,head_dim=32"}))
+    for overrides, passed_on in (("hidden_size=32", False), ("hidden_size=48", True)):
+        (training,) = quick_start("--output_dir", "run", "--resume", "--config_overrides", overrides)[2]
+        assert "--max_steps" not in training and ("--config_overrides" in training) == passed_on
+
+
 def test_with_no_book_it_takes_the_built_in_sample(quick_start, python, tmp_path):
     preparing, training = quick_start("--output_dir", tmp_path / "run", "--seed", 1)[2]
     python(*preparing)
@@ -242,7 +252,16 @@ def test_a_stopped_run_writes_nothing(quick_start, book):
     assert status == 0 and [Path(command[0]).name for command in commands] == ["vocabulary.py", "gpt2_pretrain.py"]
 
 
-@pytest.mark.parametrize("arguments", [[""], ["book", "--output_dir"], ["book", "--encoding", "--resume"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [""],
+        ["--train_data", "book"],
+        ["--seed", "1", __file__],
+        ["book", "--output_dir"],
+        ["book", "--encoding", "--resume"],
+    ],
+)
 def test_the_script_refuses_in_one_line(quick_start, arguments):
     status, errors, commands = quick_start(*arguments)
     assert (status, len(errors.splitlines()), commands) == (2, 1, [])
