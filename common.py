@@ -78,7 +78,7 @@ class Flags:
     gradient_checkpointing: bool = flag(False, "recompute activations to save memory")
     train_weights: list[float] = flag([], "each --train_data path's proportion of the examples, such as 3 1")
     fields: list[str] = flag([], "which columns to read, such as text=body or 'text={title}: {body}'")
-    encoding: str = flag("utf-8", "encoding of the data files")
+    encoding: str = flag("utf-8", "of all data files; Windows often saves cp1252 or utf-16")
     cache_dir: str = flag("~/.cache/reference-trainers", "where prepared data is kept")
     log_steps: Count = flag(10, "steps between rows of training metrics")
     eval_steps: Count = flag(1000, "steps between evaluations; 0 is only at the start and the end")
@@ -469,7 +469,7 @@ class Muon(torch.optim.Muon):
         super().__init__(weights, lr, weight_decay, momentum)  # its other options are not followed here
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,), by_shape = self.param_groups, defaultdict(list)
         for weight in (weight for weight in group["params"] if weight.grad is not None):
             by_shape[weight.shape].append(weight)

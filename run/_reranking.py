@@ -19,7 +19,8 @@ class Reranker:
         with common.or_fail(Exception, f"--reranker {name} does not load", cure):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             is_reranker = "ForSequenceClassification" in str(config.architectures) and config.num_labels == 1
-            require(is_reranker and not hasattr(config, "auto_map"), f"--reranker {name} is no stock reranker; {cure}")
+            require(is_reranker, f"--reranker {name} does not give a pair one score; {cure}")
+            require(not hasattr(config, "auto_map"), f"--reranker {name} needs code of its own; {cure}")
             kernels.pick_attention(config, world, from_scratch=False)
             auto_class = transformers.AutoModelForSequenceClassification
             model = auto_class.from_pretrained(name, config=config, dtype=torch.float32, use_kernels=False)

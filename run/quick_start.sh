@@ -44,7 +44,7 @@ shaped() {
 }
 
 # A few of the trainer's flags also concern the other two commands.
-here=$(dirname "$0") output=out/quick_start-$(date +%Y%m%d-%H%M%S) preparing=() flags=() overrides=
+here=$(dirname "$0") output='' preparing=() flags=() overrides=
 while (($#)); do
     case $1 in
         --output[_-]dir=* | --encoding=* | --block[_-]size=* | --config[_-]overrides=* | --fields=*)
@@ -69,6 +69,8 @@ while (($#)); do
     esac
     shift
 done
+[[ $output || " ${flags[*]}" != *" --resume"* ]] || fail "--resume needs the run's folder as --output_dir"
+output=${output:-out/quick_start-$(date +%Y%m%d-%H%M%S)}
 if [[ " ${flags[*]}" == *" --resume"* && -e $output/metrics.jsonl ]]; then # it keeps its own recipe, shape and text
     recipe=()
     # Its overrides begin with those that it was given. The trainer gets any others, and refuses them.
@@ -78,8 +80,17 @@ else
     recipe+=(--config_overrides "$(shaped "$overrides")")
     python "$here/vocabulary.py" ${book:+"$book"} "${preparing[@]}" --output_dir "$output/start"
 fi
+
 python "$here/../gpt2_pretrain.py" --model_name_or_path "$output/start" --output_dir "$output" \
-    --train_data "$output/start/train.txt" --valid_data "$output/start/valid.txt" "${recipe[@]}" "${flags[@]}"
-if [[ -d $output/final ]]; then # a run that was stopped has none
+    --train_data "$output/start/train.txt" --valid_data "$output/start/valid.txt" "${recipe[@]}" "${flags[@]}" &
+trainer=$!
+# A signal to this script goes on to the trainer, which saves. It also cuts `wait` short, so that is repeated.
+trap 'is_signalled=1 && { kill "$trainer" 2>/dev/null || true; }' TERM INT HUP USR1
+until is_signalled='' && wait "$trainer"; do
+    status=$?
+    [[ $is_signalled ]] || exit "$status"
+done
+trap - TERM INT HUP USR1
+if [[ -d $output/final && ! -e $output/STOPPED ]]; then
     python "$here/write.py" --model_name_or_path "$output/final" --prompt $'\n' --max_new_tokens 500 --temperature 0.8
 fi

@@ -106,7 +106,7 @@ class Checkpoints:
                 disk.remove(_path(self.folder, old))
         if stopping:  # job scripts requeue by this marker, since torchrun's exit status tells them nothing
             (self.folder / "STOPPED").write_text(f"{step}\n")
-            say(f"stopped by a signal; saved {_path(self.folder, step)}. Continue with --resume")
+            say(f"stopped by a signal; saved {_path(self.folder, step)}. Continue with --resume and this --output_dir")
 
 
 def _path(folder: Path, step: int) -> Path:

@@ -68,7 +68,7 @@ class Columns:
         inside = {name for part in parts for name in (part, part.split(".")[0])}
         found = {name: role for name, role in self.found.items() if role != "ignored" or name not in inside}
         by_role = {role: [name for name in found if found[name] == role] for role in (*self.roles, "ignored")}
-        listed = "; ".join(f"{role} {names}" for role, names in by_role.items() if names) or "none"
+        listed = "; ".join(f"{role} {names}" for role, names in by_role.items() if names) or "plain text"
         say(f"  fields: {listed}" + (f"; skipped {self.skipped:,} empty rows or title lines" if self.skipped else ""))
         if self.headerless:
             say(f"  tables with no header: {self.headerless:,}; their columns are taken in the order {[*self.roles]}")

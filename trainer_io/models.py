@@ -43,8 +43,8 @@ class Source:
 
     def loading(self) -> Any:
         """The hub, the config and the weights each fail in their own way."""
-        kind = ", which is a folder here," if Path(self.name).is_dir() else ""  # and so hides that name on the hub
-        problem = f"--model_name_or_path {self.name}{kind} does not load"
+        kind = "a folder" if Path(self.name).is_dir() else "no folder"  # a folder hides that name on the hub
+        problem = f"--model_name_or_path {self.name}, which is {kind} here, does not load"
         if self.overrides:
             return or_fail(Exception, f"{problem} with these --config_overrides", "another shape needs --from_scratch")
         return or_fail(Exception, problem, "give a name on the hub, or a complete model folder, such as RUN/final")

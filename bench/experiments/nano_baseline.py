@@ -43,7 +43,7 @@ def train(model: NanoGPT, ids: Tensor, steps: int, peak: float, seed: int) -> It
 
 
 @torch.no_grad()
-def valid_loss(model: NanoGPT, ids: Tensor) -> float:
+def valid_loss(model: nn.Module, ids: Tensor) -> float:
     """Over every whole window, as gpt2_pretrain.py takes it. nanoGPT itself draws 240 windows at random."""
     windows = ids.unfold(0, BLOCK + 1, BLOCK)
     return sum(model(batch).item() * len(batch) for batch in windows.split(BATCH)) / len(windows)

@@ -45,7 +45,8 @@ def test_loaded_weights_get_a_lower_learning_rate(from_scratch, peak, assets, tm
 def test_a_run_from_scratch_stays_one_on_a_resume(assets, tmp_path):
     job = unflagged_job(assets, valid=False)
     job.run(tmp_path, "--max_steps 1 --from_scratch --config_overrides n_embd=8")
-    assert "from random weights" in job.run(tmp_path, "--max_steps 2 --resume").out
+    assert "from a checkpoint's weights" in job.run(tmp_path, "--max_steps 2 --resume").out
+    assert checkpoint(tmp_path)["settings"]["from_scratch"]
 
 
 def test_no_name_or_a_folder_without_weights_starts_at_random(assets, tmp_path, monkeypatch):

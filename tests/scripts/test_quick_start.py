@@ -5,8 +5,10 @@ import json
 import runpy
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -14,7 +16,7 @@ import pytest
 import tiny
 import torch
 from causal_models import tokens_of, windows_of
-from launcher import ROOT, Ranks, finish, metrics, shell
+from launcher import ROOT, Ranks, finish, metrics, shell, wait_until
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
 
 import common
@@ -247,6 +249,17 @@ def test_the_dropout_study_starts_from_random_weights(name, mode, tmp_path):
     assert (cfg.model_name_or_path, cfg.from_scratch, cfg.dropout_mode) == ("gpt2-medium", True, mode)
 
 
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGUSR1, 2)])
+def test_a_signal_to_the_script_reaches_the_trainer_and_waits_for_its_save(number, status, tmp_path):
+    trainer = f"trap 'sleep 0.2; touch saved; exit {status}' TERM; touch began; for _ in $(seq 99); do sleep 0.1; done"
+    tiny.put(tmp_path / "python", f"#!/bin/sh\ncase $1 in *gpt2_pretrain.py) {trainer} ;; esac\n").chmod(0o755)
+    script = shell([ROOT / "run/quick_start.sh"], {"PATH": f"{tmp_path}:/usr/bin:/bin"}, cwd=tmp_path)
+    wait_until((tmp_path / "began").exists, 10)
+    time.sleep(0.1)  # the script sets its trap just after it has started the trainer
+    script.send_signal(number)
+    assert script.wait(20) == status and (tmp_path / "saved").exists()
+
+
 def test_a_stopped_run_writes_nothing(quick_start, book):
     status, _, commands = quick_start(book)
     assert status == 0 and [Path(command[0]).name for command in commands] == ["vocabulary.py", "gpt2_pretrain.py"]
@@ -257,6 +270,7 @@ def test_a_stopped_run_writes_nothing(quick_start, book):
     [
         [""],
         ["--train_data", "book"],
+        ["book", "--resume"],
         ["--seed", "1", __file__],
         ["book", "--output_dir"],
         ["book", "--encoding", "--resume"],
