@@ -64,7 +64,7 @@ def read_lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Rows:
         for number, line in enumerate(iter(lambda: file.readline(limit), ""), 1):
             where, line = f"{path}:{number}", line.removeprefix("\ufeff")
             if re.search("[\0\ud800-\udfff]", line):
-                cure = "save it as UTF-8, or give the --encoding of all files, such as cp1252 or utf-16 from Windows"
+                cure = "give the --encoding of all files, such as cp1252 or utf-16, or unpack it if it is an archive"
                 fail(f"{where}: holds a NUL, or bytes that are not {encoding}; {cure}")
             if len(line) >= limit - 1:
                 fail(f"{where}: the line is over the limit of {limit:,} characters; split it")
