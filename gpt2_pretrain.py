@@ -475,7 +475,7 @@ class Windows:
         self.kept, self.digest = cache.evenly_spread((tokens - 1) // self.size, split.most, found["digest"])
         facts = (
             f"{tokens:,} tokens, {found['unknown'] / tokens:.2%} unknown; the largest id is {found['largest']:,}, in a "
-            f"vocabulary of {vocabulary:,}; the last {(tokens - 1) % self.size:,} fill no sequence and are unused"
+            f"vocabulary of {vocabulary:,}; sequences of {self.size:,} leave the last {(tokens - 1) % self.size:,} out"
         )
         self.cache.report(facts, repr(tokenizer.decode(self.read(0, min(48, tokens)))))
 
@@ -584,7 +584,9 @@ def build_model(cfg: Config, source: models.Source, world: World) -> NextTokenLo
     kernels.pick_attention(source.config, world, cfg.from_scratch, cfg.block_size)
     is_sharded, host = cfg.strategy == "fsdp", None
     model = initial_model(cfg, source, empty=True) if is_sharded else initial_model(cfg, source).to(world.device)
-    origin = "a checkpoint's" if cfg.is_resuming else "random" if cfg.from_scratch else "pretrained"
+    origin = "random" if cfg.from_scratch else "pretrained"
+    if cfg.is_resuming:
+        origin = "a checkpoint's"
     say(f"{type(model).__name__} with {model.num_parameters():,} parameters, from {origin} weights")
 
     @common.on_rank_zero
