@@ -4,6 +4,7 @@ It opens no file and imports nothing else of this project. What touches the disk
 """
 
 import argparse
+import atexit
 import ctypes
 import functools
 import itertools
@@ -213,6 +214,7 @@ def join_ranks(precision: str, tf32: bool = True) -> World:
     timeout = timedelta(minutes=30)  # the others wait while rank 0 saves, and NCCL would give it ten
     dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size, device_id=device_id)
     _our_groups.append(dist.group.WORLD)
+    atexit.register(time.sleep, 0.1)  # gloo's threads free their last tensors late, and abort if Python has gone
     return World(rank, size, device, pick_dtype(precision, device))
 
 
