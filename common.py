@@ -512,8 +512,8 @@ def require_finite(step: int, grad_norm: float, scaler: torch.amp.GradScaler) ->
 
 # ---------------------------------------------------------------- The loss over a vocabulary
 
-# A tile of logits is large, for fast matrix products. The loss takes it in slices, since it makes copies in fp32.
-TILE_LOGITS, SLICE_LOGITS = {"cpu": 2**27, "cuda": 2**29}, {"cpu": 2**20, "cuda": 2**26}
+# A tile of logits is large, for fast matrix products. The loss takes it in slices, whose fp32 copies fit a CPU's cache.
+TILE_LOGITS, SLICE_LOGITS = {"cpu": 2**27, "cuda": 2**29}, {"cpu": 2**19, "cuda": 2**26}
 
 
 class TiledLoss:
@@ -579,9 +579,9 @@ class TiledLoss:
 
 
 def _split(logits: dict[str, int], vocabulary: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """The same rows of all `tensors`, about as many at a time as give that many `logits`."""
-    parts = min(len(tensors[0]), math.ceil(len(tensors[0]) * vocabulary / logits[tensors[0].device.type]))
-    return zip(*(tensor.tensor_split(parts) for tensor in tensors), strict=True)
+    """The same rows of all `tensors`, about as many at a time as give that many `logits`, and keep all threads busy."""
+    rows = max(logits[tensors[0].device.type] / vocabulary, 2 * torch.get_num_threads())
+    return zip(*(tensor.tensor_split(math.ceil(len(tensor) / rows)) for tensor in tensors), strict=True)
 
 
 class _KnownGradients(torch.autograd.Function):
