@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source run/setup.sh dev
-exec python -m pytest -q -n 2 --dist worksteal "$@"
+# Three workers keep two cores busy, since many tests wait for ranks to meet.
+exec python -m pytest -q -n 3 --dist worksteal "$@"

@@ -6,9 +6,13 @@ import importlib
 
 for name in (
     *("torch.distributed.fsdp", "transformers.optimization", "transformers.hf_argparser", "peft", "pytest"),
-    *(f"transformers.models.{name}.modeling_{name}" for name in ("auto", "bert", "gpt2", "t5", "mt5")),
+    *(
+        f"transformers.models.{name}.modeling_{name}"
+        for name in ("auto", "bert", "gpt2", "llama", "qwen3", "t5", "mt5")
+    ),
     *("transformers.models.auto.tokenization_auto", "torch.utils.serialization", "multiprocessing.synchronize"),
-    *("PIL.ImageDraw", "PIL.ImageFont", "PIL.PngImagePlugin", "common", "trainer_io.log", "trainer_io.models"),
+    *("PIL.ImageDraw", "PIL.ImageFont", "PIL.PngImagePlugin", "PIL.features", "common"),
+    *(f"trainer_io.{name}" for name in ("log", "models", "cache", "kernels", "host_weights")),
 ):
     importlib.import_module(name)
 with contextlib.suppress(ImportError, AttributeError):  # a table of patterns that the first load or save compiles

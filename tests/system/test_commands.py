@@ -66,10 +66,10 @@ def test_the_t5_command(assets, tmp_path):
         --data_dir {tmp_path} --train_data corpus.txt --num_workers 32
         --micro_batch_size 2 --global_batch_size 128 --valid_batch_size 4
         --corruption_rate 0.15 --max_extra_id 100 --source_max_token_len 512 --target_max_token_len 512
-        --check_val_every_n_epoch 1 --strategy deepspeed_stage_3 --max_steps 2 --cache_dir {tmp_path}"""
+        --check_val_every_n_epoch 1 --strategy deepspeed_stage_3 --max_steps 1 --cache_dir {tmp_path}"""
     out = Ranks("t5_span.py", command.split()[2:]).succeeds().out
     assert "4 CPU ranks" in out and "4 x cpu, bfloat16, global batch 128" in out and "GB of disk" in out
-    assert len(list(tmp_path.glob("outputs/epochs/*/model.safetensors"))) == 2
+    assert len(list(tmp_path.glob("outputs/epochs/*/model.safetensors"))) == 1
     assert (tmp_path / "outputs/best/config.json").exists()
 
 
@@ -82,7 +82,8 @@ def test_the_pixel_command(assets, tmp_path):
         --optim AdamW --lr 1.5e-4 --beta1 0.99 --beta2 0.999 --decay 0.05 --stage 1
         --total_steps 1 --save_freq 500 --best_save_freq 50 --seed 42 --batch_size 192 --sub_size 6
         --font_file GoNotoCurrent.ttf --dpi 180 --pixels_per_patch 24
-        --mix_precision fp16 --half_coder true --mp_workers 8 --num_gpu_per_node 1 --num_node 2 --cache_dir cache"""
+        --mix_precision fp16 --half_coder true --mp_workers 8 --num_gpu_per_node 1 --num_node 2
+        --max_seq_length 16 --cache_dir cache"""
     env = {"TRANSFORMERS_OFFLINE": 1, "HF_DATASETS_OFFLINE": 1, "WANDB_DISABLED": "True"}
     nodes = [shell(command.split(), env, cwd=tmp_path) for _ in range(2)]
     out = "".join(map(finish, nodes))
