@@ -50,7 +50,6 @@ SHORT_RUNS: dict[str, Any] = {
     "The recipe, cut short": "--max_steps 180",
     "**The recipe**": "",
     "Untuned: the trainer's defaults for Muon, at 0.01": f"{USUAL} --max_steps 250",
-    "nanochat-style": nanochat_baseline.Settings(),
 }
 LONG_RUN = {"The recipe, with four layers": f"{LARGER} --lr 1.5e-2 --weight_decay 0.05 --max_steps 1100"}
 PARTS = {
@@ -199,15 +198,17 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--short", action="store_true", help="leave out the run with four layers")
     parser.add_argument("--nanogpt_lr", type=float, default=1e-3, help="by default that of nanoGPT's README")
+    parser.add_argument("--nanochat_steps", type=int, default=nanochat_baseline.Settings().steps)
     options = parser.parse_args()
-    common.require(options.seeds > 0 and options.nanogpt_lr > 0, "--seeds and --nanogpt_lr must be above 0")
+    is_usable = min(options.seeds, options.nanogpt_lr, options.nanochat_steps) > 0
+    common.require(is_usable, "--seeds, --nanogpt_lr and --nanochat_steps must be above 0")
     common.require(not timing.ON_GPU, "this times a processor; hide the GPU with CUDA_VISIBLE_DEVICES=")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         book = prepare(options.book, Path(scratch, "start"))
         print(f"{Path(options.book).name}, seeds 1 to {options.seeds}; {timing.hardware()}, fp32\n", flush=True)
-        runs = SHORT_RUNS if options.short else SHORT_RUNS | LONG_RUN
-        compare(book, runs, range(1, options.seeds + 1), options.nanogpt_lr)
+        runs = SHORT_RUNS | {"nanochat-style": nanochat_baseline.Settings(steps=options.nanochat_steps)}
+        compare(book, runs if options.short else runs | LONG_RUN, range(1, options.seeds + 1), options.nanogpt_lr)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
 
 Both get the same rows, steps, precision and learning rate, and no dropout, and each keeps its own schedule and weight
 decay. sentence-transformers drops the rare row with too few negatives. Neither uses its gradient cache, which would
-give the same gradient more slowly. One run goes on each core, and finished runs are not repeated.
+give the same gradient more slowly. One run goes on each core, and finished runs of a corpus are not repeated.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 from bench.tables import header, row  # noqa: E402
+from trainer_io.disk import file_digest  # noqa: E402
 
 MODEL, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 LENGTH, BATCH, STEPS, LR = 128, 32, 40, 5e-5
@@ -78,7 +79,8 @@ def main() -> None:
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     options = parser.parse_args()
-    beir, folder, seeds = options.beir, options.output_dir, range(1, options.seeds + 1)
+    beir, seeds = options.beir, range(1, options.seeds + 1)
+    folder = options.output_dir / file_digest([beir / "corpus.jsonl", beir / "queries.jsonl"])
     folder.mkdir(parents=True, exist_ok=True)
 
     def mine(name: str) -> None:
