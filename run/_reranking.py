@@ -7,7 +7,7 @@ from torch import Tensor
 
 import common
 from common import World, require
-from trainer_io import cache, kernels
+from trainer_io import cache, kernels, models
 
 BLOCK = 256  # pairs; under torchrun the ranks take whole blocks in turn, which leaves the scores the same
 MAX_TOKENS = 512  # of a pair
@@ -15,20 +15,18 @@ MAX_TOKENS = 512  # of a pair
 
 class Reranker:
     def __init__(self, name: str, world: World) -> None:
-        cure = "give a cross-encoder with one output, such as cross-encoder/ms-marco-MiniLM-L6-v2"
-        with common.or_fail(Exception, f"--reranker {name} does not load", cure):
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            is_reranker = "ForSequenceClassification" in str(config.architectures) and config.num_labels == 1
-            require(is_reranker, f"--reranker {name} does not give a pair one score; {cure}")
-            require(not hasattr(config, "auto_map"), f"--reranker {name} needs code of its own; {cure}")
-            kernels.pick_attention(config, world, from_scratch=False)
-            auto_class = transformers.AutoModelForSequenceClassification
-            model = auto_class.from_pretrained(name, config=config, dtype=torch.float32, use_kernels=False)
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            self.model, self.world = model.to(world.device), world
-            self.length = min(MAX_TOKENS, self.tokenizer.model_max_length)
-            self._scores([("a", "a " * MAX_TOKENS), ("a", "a")])  # a model that cannot run fails now, and not later
-        require(len(self.tokenizer) > len(self.tokenizer.all_special_ids) + 1, f"--reranker {name} holds no tokenizer")
+        source = models.Source(common.Flags(name), "--reranker")
+        config, cure = source.config, "give a cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2"
+        is_reranker = "ForSequenceClassification" in str(config.architectures) and config.num_labels == 1
+        require(is_reranker, f"{source.label} does not give a pair one score; {cure}")
+        require(not hasattr(config, "auto_map"), f"{source.label} needs code of its own; {cure}")
+        kernels.pick_attention(config, world, from_scratch=False)
+        self.tokenizer, self.world = source.load_tokenizer(), world
+        self.length = min(MAX_TOKENS, self.tokenizer.model_max_length)
+        self.model = source.load_model(transformers.AutoModelForSequenceClassification).to(world.device)
+        with source.trial(self.model):
+            self._scores([("a", "a " * MAX_TOKENS), ("a", "a")])
+        self.model.eval()
 
     @torch.no_grad()
     def _scores(self, pairs: list[tuple[str, str]]) -> Tensor:

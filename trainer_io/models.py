@@ -20,8 +20,9 @@ from trainer_io import disk
 class Source:
     """The model that a run starts from. It keeps what an export gives back: tokenizer files and dropout rates."""
 
-    def __init__(self, cfg: Flags) -> None:
+    def __init__(self, cfg: Flags, flag_name: str = "--model_name_or_path") -> None:
         self.cfg, self.name, self.overrides = cfg, cfg.model_name_or_path, _parse_overrides(cfg.config_overrides)
+        self.label = f"{flag_name} {self.name}"  # for messages
         self.tokenizer: Any = None
         self.tokenizer_files: dict[str, bytes] = {}  # saved anew, a tokenizer no longer loads in older libraries
         self.generation_config: Any = None
@@ -30,7 +31,7 @@ class Source:
             self.config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
             if self.overrides:
                 self.config = _overridden(self.config, self.name, self.overrides, cfg.keep_layer_types)
-        problem = f"--model_name_or_path: a {self.config.model_type} has no vocabulary, or keeps it in a text_config"
+        problem = f"{self.label}: a {self.config.model_type} has no vocabulary, or keeps it in a text_config"
         require(hasattr(self.config, "vocab_size"), f"{problem}; save its text model alone, and give that")
         settings = self.config.to_dict()
         rates = [name for name in settings if re.search("dropout|pdrop", name) and type(settings[name]) in (int, float)]
@@ -44,7 +45,7 @@ class Source:
     def loading(self) -> Any:
         """The hub, the config and the weights each fail in their own way."""
         kind = "a folder" if Path(self.name).is_dir() else "no folder"  # a folder hides that name on the hub
-        problem = f"--model_name_or_path {self.name}, which is {kind} here, does not load"
+        problem = f"{self.label}, which is {kind} here, does not load"
         if self.overrides:
             return or_fail(Exception, f"{problem} with these --config_overrides", "another shape needs --from_scratch")
         return or_fail(Exception, problem, "give a name on the hub, or a complete model folder, such as RUN/final")
@@ -57,7 +58,7 @@ class Source:
             paths = [path for name in (*names, *tokenizer.vocab_files_names.values()) for path in folder.glob(name)]
             self.tokenizer_files = {path.name: path.read_bytes() for path in paths}
         # For a folder with no tokenizer files, transformers makes up a tokenizer of special tokens alone.
-        require(len(tokenizer) > len(tokenizer.all_special_ids) + 1, f"{self.name} holds no tokenizer")
+        require(len(tokenizer) > len(tokenizer.all_special_ids) + 1, f"{self.label} holds no tokenizer")
         fits = all(index in tokenizer.added_tokens_decoder for index in range(self.config.vocab_size, len(tokenizer)))
         cure = "run/vocabulary.py makes a model folder whose tokenizer fits a small vocabulary"
         require(fits, f"the tokenizer's {len(tokenizer)} ids exceed the model's vocab_size; {cure}")
@@ -131,7 +132,7 @@ class Source:
             problem = f"--config_overrides: {name} is {actual} in this run, not {value}; leave it out"
             require(actual == value or self.cfg.is_resuming, problem)
         model.eval()
-        problem = f"--model_name_or_path {self.name}, a {type(model).__name__}, does not run with these settings"
+        problem = f"{self.label}, a {type(model).__name__}, does not run with these settings"
         with or_fail(Exception, problem), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
         model.train()
