@@ -49,9 +49,11 @@ class Config(common.Flags):
     from_scratch: bool = flag(None, "start from random weights, which is the default unless a model is named")
     output_dir: str = flag("out/gpt2_pretrain", "where the run's files go")
     lambada_data: str = flag("", "LAMBADA as JSON Lines, to score in every evaluation")
-    block_size: Size = flag(None, "tokens in a window; by default all of a GPT-2's positions, and else up to 1,024")
+    block_size: Size = flag(
+        None, "sequence length in tokens; by default all of a GPT-2's positions, and else up to 1,024"
+    )
     max_epochs: Amount = flag(1.0, "length of the run, where --max_steps is not given")
-    micro_batch_size: Size = flag(4, "windows in one forward pass of one rank, for gradient accumulation")
+    micro_batch_size: Size = flag(4, "sequences in one forward pass of one rank, for gradient accumulation")
     strategy: Literal["ddp", "fsdp"] = flag("ddp", "fsdp shards weights, gradients and optimiser state over the ranks")
     optimizer: Literal["adamw", "muon"] = flag("adamw", "muon takes the blocks' matrices, and leaves AdamW the rest")
     lr: float = flag(None, "peak learning rate; by default 6e-4 from scratch, and 1e-4 for fine-tuning")
@@ -474,9 +476,12 @@ class Windows:
         self.sizes = np.diff((ends - 1) // self.size, prepend=0).tolist()  # a window belongs where it ends
         self.kept, self.digest = cache.evenly_spread((tokens - 1) // self.size, split.most, found["digest"])
         facts = (
-            f"{tokens:,} tokens, {found['unknown'] / tokens:.2%} unknown; the largest id is {found['largest']:,}, in a "
-            f"vocabulary of {vocabulary:,}; sequences of {self.size:,} leave the last {(tokens - 1) % self.size:,} out"
+            f"{tokens:,} tokens, {found['unknown'] / tokens:.2%} out of vocabulary; the largest id is "
+            f"{found['largest']:,}, in a vocabulary of {vocabulary:,}; cut into sequences of {self.size:,} tokens, "
+            f"with {(tokens - 1) % self.size:,} left over"
         )
+        if self.opening:
+            facts += f"; each sequence opens with {tokenizer.decode(self.opening)} in place of its first token"
         self.cache.report(facts, repr(tokenizer.decode(self.read(0, min(48, tokens)))))
 
     def __len__(self) -> int:
@@ -507,30 +512,26 @@ class Windows:
             yield Batch(common.to_device(windows, world.device), weights)
 
 
-def load_lambada(cfg: Config, source: models.Source) -> cache.Cache:
-    """Two arrays a passage: the model's inputs, and the last word."""
-    files, columns = data_files([cfg.lambada_data], "--lambada_data", ()), Columns([], cfg.encoding)
+Passage = tuple[list[int], list[int]]  # the model's inputs, and the last word
+
+
+def read_lambada(cfg: Config, source: models.Source) -> Iterator[Passage]:
     opening = models.opening_ids(source.tokenizer)
     room = positions(source.config) - len(opening)
-
-    def passages() -> Iterator[list[int]]:
-        for path in files:
-            for row in columns.rows(path):
-                before, _, last = row.text("text").rstrip().rpartition(" ")
-                context, word = source.tokenizer([before, " " + last], add_special_tokens=False).input_ids
-                require(context and len(word) <= room, f"{row.where}: needs a context, a space and a last word")
-                source.require_embedded(context + word)
-                yield from (opening + (context + word)[-room - 1 : -1], word)
-
-    key = ("lambada inputs and words", models.tokenizer_key(source.tokenizer), room)
-    return cache.Cache(cfg.cache_dir, splits.Split("--lambada_data", [files]), key, np.int64, [passages()], columns, {})
+    for path in data_files([cfg.lambada_data], "--lambada_data", ()):
+        for row in Columns([], cfg.encoding).rows(path):
+            before, _, last = row.text("text").rstrip().rpartition(" ")
+            context, word = source.tokenizer([before, " " + last], add_special_tokens=False).input_ids
+            require(context and len(word) <= room, f"{row.where}: needs a context, a space and a last word")
+            source.require_embedded(context + word)
+            yield opening + (context + word)[-room - 1 : -1], word
 
 
-def load_splits(cfg: Config, source: models.Source) -> tuple[Any, dict[str, Windows], cache.Cache | None]:
+def load_splits(cfg: Config, source: models.Source) -> tuple[Any, dict[str, Windows], list[Passage]]:
     train_split, valid_splits = splits.find(cfg, sample.prose(), (".txt", *TOKEN_FILES), trains=not cfg.only_exports)
     train = train_split and Windows(train_split, source, cfg)
     valid = {name: windows for name, split in valid_splits.items() if (windows := Windows(split, source, cfg))}
-    return train, valid, load_lambada(cfg, source) if cfg.lambada_data else None
+    return train, valid, list(read_lambada(cfg, source)) if cfg.lambada_data else []
 
 
 # ---------------------------------------------------------------- The model
@@ -691,19 +692,18 @@ def _adversary_edge(module: NextTokenLoss, valid: Windows) -> Tensor:
     return edge
 
 
-def lambada_scores(model: Any, passages: cache.Cache, world: World) -> Json:
+def lambada_scores(model: Any, passages: list[Passage], world: World) -> Json:
     """A last word is right if each of its tokens is the likeliest, in fp32, where few tie. Perplexity is per word."""
-    totals, count = torch.zeros(2, device=world.device), len(passages) // 2
-    for indices, weights in common.micro_batches(range(count), 8, world):
-        rows = [torch.tensor(passages[2 * index], device=world.device) for index in indices]
-        batch_logits = model(nn.utils.rnn.pad_sequence(rows, batch_first=True), use_cache=False).logits
-        for index, row, logits, weight in zip(indices, rows, batch_logits, weights, strict=True):
-            word = row.new_tensor(passages[2 * index + 1])
-            logits = logits[: len(row)][-len(word) :]  # those that predict the word
-            totals[0] += weight * F.cross_entropy(logits, word, reduction="sum")
-            totals[1] += weight * logits.argmax(dim=1).equal(word)
+    totals = torch.zeros(2, device=world.device)
+    for batch, weights in common.micro_batches(passages, 8, world):
+        ids = nn.utils.rnn.pad_sequence([torch.tensor(inputs) for inputs, _ in batch], batch_first=True)
+        batch_logits = model(ids.to(world.device), use_cache=False).logits
+        for (inputs, word), logits, weight in zip(batch, batch_logits, weights, strict=True):
+            logits = logits[: len(inputs)][-len(word) :]  # those that predict the word
+            totals[0] += weight * F.cross_entropy(logits, torch.tensor(word, device=world.device), reduction="sum")
+            totals[1] += weight * (logits.argmax(dim=1).tolist() == word)
     dist.all_reduce(totals)
-    loss, accuracy = totals / count
+    loss, accuracy = totals / len(passages)
     return {"lambada_accuracy": accuracy, "lambada_perplexity": loss.exp()}
 
 

@@ -503,7 +503,7 @@ def load_data(split: splits.Split, source: "Source", cfg: Config) -> cache.Cache
     counts, first = data.counts, Row(data[0])  # an earlier run may have done the counting
     cut = " and ".join(f"{counts[f'cut {kind}'] / counts[kind]:.1%} of {kind}" for kind in ("queries", "passages"))
     unknown = counts["unknown"] / counts["tokens"]
-    facts = f"{len(data):,} rows; {cut} reach the length limit; {unknown:.2%} unknown tokens"
+    facts = f"{len(data):,} rows; {cut} reach the length limit; {unknown:.2%} of tokens are out of vocabulary"
     shown = zip(ROLES, [0, 1, *first.negatives], strict=False)
     data.report(facts, ", ".join(f"{role} {tokenizer.decode(first.text(n)[1][:32])!r}" for role, n in shown))
     data.thin_out()
@@ -558,7 +558,7 @@ class Source(models.Source):
         self.modules = self.read("modules.json") or PLAIN_MODULES
         names = [m["path"] + re.sub(r"^(sentence_transformers\..*\.)?", ":", m["type"]) for m in self.modules]
         self.layout = " ".join(names)  # each module's folder and class, as in ":Transformer 1_Pooling:Pooling"
-        problem = f"--model_name_or_path {self.name} has what this trainer cannot keep"
+        problem = f"{self.label} has what this trainer cannot keep"
         is_known = re.fullmatch(r":Transformer \w+:Pooling( \w+:Dense)*( \w+:Normalize)?", self.layout)
         require(is_known, f"{problem}: the modules {self.layout}; --plain_encoder takes its encoder alone")
         self.pooling_file, *later_files = (f"{module['path']}/config.json" for module in self.modules[1:])

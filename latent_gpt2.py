@@ -739,12 +739,12 @@ def load_strips(split: splits.Split, renderer: Renderer, cfg: Config) -> Strips:
     """Report how the text was read, and refuse it if it cannot be drawn."""
     strips, most = Strips(split, renderer, cfg), 1 if split.is_part else cfg.max_missing_share
     lacking = strips.fraction(strips.missing)
-    named = ", ".join(f"{c!r} x {strips.characters[c]:,}" for c in strips.missing[:10]) or "none"
-    facts = f"{strips.characters.total():,} characters, of which the font lacks {lacking:.2%} ({named})"
+    named = "".join(f", {c!r} (x{strips.characters[c]:,})" for c in strips.missing[:10])
+    facts = f"{strips.characters.total():,} characters, of which the font cannot draw {lacking:.2%}{named}"
     require(lacking <= most, f"{split.flag}: {facts}; give a new model a --font_file that has them")
     is_shaped = not cfg.monospace and strips.fraction(filter(needs_shaping, strips.characters)) > most
     require(features.check("raqm") or not is_shaped, f"{split.flag}: Pillow cannot shape this script; install FriBiDi")
-    strips.report(f"{facts}, in strips of {strips.length} patches", repr(strips.record(0).text[:200]))
+    strips.report(f"{facts}; cut into strips of {strips.length} patches", repr(strips.record(0).text[:200]))
     strips.thin_out()
     return strips
 

@@ -59,9 +59,9 @@ class Config(common.Flags):
     max_unk_share: Amount = flag(0.05, "refuse a corpus in which more than this fraction of the tokens is <unk>")
 
     training_objective: Literal["span_corruption", "prefix_lm"] = flag("span_corruption", "what plain text teaches")
-    corruption_rate: Annotated[float, 1e-9, 1] = flag(0.15, "fraction of a window's tokens that is masked")
+    corruption_rate: Annotated[float, 1e-9, 1] = flag(0.15, "fraction of the tokens of plain text that is masked")
     mean_span_length: Annotated[float, 1, math.inf] = flag(3.0, "mean length of a masked span")
-    max_extra_id: Size = flag(100, "most sentinels in a window")
+    max_extra_id: Size = flag(100, "most masked spans in a sequence; each takes a sentinel token")
     source_max_token_len: Annotated[int, 3, 100_001] = flag(512, "most tokens of a source")
     target_max_token_len: Annotated[int, 3, 100_001] = flag(512, "most tokens of a target")
 
@@ -500,11 +500,12 @@ class Corpus(cache.Cache):
             f"{split.flag}: {unknown:.1%} of tokens are out of vocabulary (<unk>), and {in_targets:.1%} in targets; "
             "use a model for this language, or raise --max_unk_share",
         )
-        facts = (
-            f"{counts['tokens']:,} tokens, {unknown:.2%} <unk>; {len(self) - counts['supervised']:,} "
-            f"windows of {window}; {counts['supervised']:,} supervised rows, with {counts['cut_sources']:,} "
-            f"sources and {counts['cut_targets']:,} targets truncated"
-        )
+        facts, rows = f"{counts['tokens']:,} tokens, {unknown:.2%} out of vocabulary", counts["supervised"]
+        if len(self) > rows:
+            facts += f"; plain text for {len(self) - rows:,} sequences of up to {window} tokens"
+        if rows:
+            cut = f"{counts['cut_sources']:,} sources and {counts['cut_targets']:,} targets are truncated"
+            facts += f"; {rows:,} rows with a source and a target, of which {cut}"
         inputs, target = (tokenizer.decode(ids[:32]) for ids in make_pair(self, 0))
         self.report(facts, f"source {inputs!r}, target {target!r}")
         self.thin_out()

@@ -142,7 +142,7 @@ def read_pairs(cfg: grad_cache.Config) -> Task:
     require(grades, f"{flag_name} holds no row with a query and a positive")
     columns.require_used()
     say(f"{flag_name}: {files[0]}" + (f" and {len(files) - 1:,} more" if files[1:] else ""))
-    columns.report()
+    say(columns.report())
     return Task(lambda: iter(passages.items()), {query: query for query in grades}, grades)
 
 
@@ -157,9 +157,11 @@ def survey(task: Task) -> dict[str, str]:
         size += 1
         if is_left_out(task, name):
             namesakes.add(name)
-    empty = sum(not text for text in task.queries.values())
-    say(f"{len(task.queries):,} judged queries, {empty:,} of them empty")
-    say(f"{size:,} documents; {len(wanted) - len(relevant):,} relevant ones are not among them")
+    say(f"{len(task.queries):,} distinct queries, and {size:,} passages to search")
+    if empty := sum(not text for text in task.queries.values()):
+        say(f"notice: {empty:,} queries have no text")
+    if lacking := len(wanted) - len(relevant):
+        say(f"notice: the corpus lacks {lacking:,} passages that qrels marks as relevant, so no search can find those")
     if namesakes:
         say(f"notice: {len(namesakes):,} queries have the id of a document, which is left out of their results")
     return relevant

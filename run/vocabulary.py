@@ -22,7 +22,7 @@ from transformers import AutoConfig, GPT2Tokenizer, PreTrainedTokenizerFast
 if not __package__:  # run as a script from a checkout
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
-from common import require
+from common import require, say
 from trainer_io import cache, disk, readers, sample
 from trainer_io.fields import Columns
 from trainer_io.folders import data_files
@@ -110,21 +110,21 @@ def main() -> None:
         files = data_files(options.paths, "--train_data")
         text = END.join(_documents(files, columns))  # the trainer reads this marker as its token
     else:
-        common.say("notice: no book; using the built-in sample, which is made from Python's standard library")
+        say("notice: no book; using the built-in sample, which is made from Python's standard library")
         text = "\n".join(dict.fromkeys(row["text"] for row in sample.prose()))
     columns.require_used()
     train, valid = _hold_out_last_tenth(text)
     require(train.strip() and valid.strip(), f"{options.paths}: too little text to hold out its last tenth; add some")
     if columns.found:
-        columns.report()
+        say(columns.report())
     # Every character needs an id, but which pairs are frequent is learned, and so not from the held-out part.
     tokenizer = characters(text.replace(END, "")) if size is None else byte_pairs(train.split(END), size)
     if size and len(tokenizer) < size:
-        common.say(f"notice: the text has too few different words for --vocab_size {size:,}")
+        say(f"notice: the text has too few different words for --vocab_size {size:,}")
     config = _small_model(options.model_type, tokenizer, options.block_size)
     folder = options.output_dir.expanduser()
     _save(folder, tokenizer, config, {"train.txt": train, "valid.txt": valid})
-    common.say(f"{folder}: {len(tokenizer):,} tokens; {len(train):,} characters to train on, {len(valid):,} held out")
+    say(f"{folder}: {len(tokenizer):,} tokens; {len(train):,} characters to train on, {len(valid):,} held out")
 
 
 if __name__ == "__main__":

@@ -139,9 +139,9 @@ def read_examples(options: argparse.Namespace, run: Json, is_t5: bool) -> tuple[
     first = next(iter(examples))
     more = f" and {len(examples.files) - 1:,} more" if examples.files[1:] else ""
     say(f"--input: {examples.files[0]}{more}: {has_target.total():,} rows, {has_target[True]:,} with a target")
-    examples.columns.report()
+    say(examples.columns.report())
     targets = "" if first.references is None else f", targets {[text[:80] for text in first.references[:3]]}"
-    say(f"  example: source {first.source[:200]!r}{targets}")
+    say(f"  start of the first example: source {first.source[:200]!r}{targets}")
     return examples, has_target.total()
 
 
@@ -150,7 +150,7 @@ def read_examples(options: argparse.Namespace, run: Json, is_t5: bool) -> tuple[
 
 def predict(generator: _generation.Generator, examples: Examples, total: int, options: argparse.Namespace) -> Json:
     """Write --output. Gives the counts, and the mean scores of the rows that have a target."""
-    counts = Counter(rows=total, cut_sources=0, unspellable_sources=0, cut_predictions=0, scored_rows=0)
+    counts = Counter(rows=total, scored_rows=0)
     sums = Counter[str]()
     longest, batch_size = min(options.source_max_token_len, generator.window), options.batch_size
     if batch_size > 1 and not generator.can_pad():
@@ -160,8 +160,8 @@ def predict(generator: _generation.Generator, examples: Examples, total: int, op
     def encode(source: str) -> list[int]:
         most = 100 * longest  # characters; a tokenizer would work through all of a text
         ids = generator.encode(source[:most] if generator.is_t5 else source[-most:])
-        counts["cut_sources"] += len(ids) > longest or len(source) > most
-        counts["unspellable_sources"] += generator.unknown in ids
+        counts["truncated_sources"] += len(ids) > longest or len(source) > most
+        counts["out_of_vocabulary_sources"] += generator.unknown in ids
         return generator.truncated(ids, longest)
 
     def lines() -> Iterator[str]:
@@ -169,7 +169,7 @@ def predict(generator: _generation.Generator, examples: Examples, total: int, op
             prompts = [encode(example.source) for example in group]
             for example, prompt, new in zip(group, prompts, generator.generate_all(prompts, batch_size), strict=True):
                 prediction = generator.prediction(prompt, new)
-                counts["cut_predictions"] += new[-1] not in generator.ends
+                counts["truncated_predictions"] += new[-1] not in generator.ends
                 if example.references is not None:
                     counts["scored_rows"] += 1
                     sums.update(answer_scores(prediction, example.references))

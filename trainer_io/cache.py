@@ -29,22 +29,20 @@ class Cache:
     ) -> None:
         parts = [part for file in split.files for part in (sorted(file.iterdir()) if file.is_dir() else [file])]
         stamps = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
-        with cache_entry(
-            cache_dir, (stamps, [*map(len, split.sources)], columns.encoding, columns.entries, key)
-        ) as folder:
+        reading = [*map(len, split.sources)], split.needs_all_fields, columns.encoding, columns.entries
+        with cache_entry(cache_dir, (stamps, reading, key)) as folder:
             if not folder.exists():
-                say(f"preparing the data that begins with {split.files[0]}")
+                say(f"preparing {split.flag}, and keeping it in {cache_dir} for later runs")
                 with atomic_folder(folder) as scratch:
-                    about = {"format": FORMAT, **_write(scratch, arrays, dtype), "counts": counts}
-                    about |= {"found": columns.found, "skipped": columns.skipped, "headerless": columns.headerless}
+                    about = _write(scratch, arrays, dtype) | {"counts": counts, "columns": columns.report()}
+                    if split.needs_all_fields:
+                        columns.require_used()
                     update_json(scratch / "about.json", about)
         with or_fail((OSError, ValueError, KeyError), f"the cache {folder} is damaged", "delete it"):
             about = read_json(folder / "about.json")
-            self.offsets = _mapped(folder / "offsets", np.int64, about["digests"]["offsets"])
-            self.values = _mapped(folder / "values", dtype, about["digests"]["values"])
-        columns.found, columns.skipped = about["found"], about["skipped"]
-        columns.headerless = about.get("headerless", 0)
-        self.split, self.columns, self.sizes, self.digest = split, columns, about["sizes"], about["digests"]["values"]
+            self.offsets = _mapped(folder / "offsets", np.int64, about["offsets"])
+            self.values = _mapped(folder / "values", dtype, about["values"])
+        self.split, self.columns, self.sizes, self.digest = split, about["columns"], about["sizes"], about["values"]
         self.counts: Any = Counter(about["counts"])
 
     def thin_out(self) -> None:
@@ -56,13 +54,10 @@ class Cache:
 
     def report(self, facts: str, example: str) -> None:
         """Say how the data was understood."""
-        flag, files = self.split.flag, self.split.files
-        if flag == "--train_data" and not self.split.is_sample:
-            self.columns.require_used()
+        files = self.split.files
         more = f" and {len(files) - 3:,} more" if files[3:] else ""
-        say(f"{flag}: {', '.join(map(str, files[:3]))}{more}: {facts}")
-        self.columns.report()
-        say(f"  example: {example}")
+        say(f"{self.split.flag}: {', '.join(map(str, files[:3]))}{more}: {facts}")
+        say(f"{self.columns}\n  start of the first example: {example}")
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -72,7 +67,7 @@ class Cache:
 
 
 def _write(folder: Path, sources: Iterable[Iterable], dtype: Any) -> Json:
-    """Returns the number of arrays of each source, and the digests of the two files."""
+    """Returns the number of arrays of each source, and under each file's name its digest."""
     end, sizes = 0, []
     with (folder / "values").open("wb") as values, (folder / "offsets").open("wb") as offsets:
         offsets.write(np.int64(end).tobytes())
@@ -83,7 +78,7 @@ def _write(folder: Path, sources: Iterable[Iterable], dtype: Any) -> Json:
                 sizes[-1] += 1
                 values.write(np.asarray(array, dtype).tobytes())
                 offsets.write(np.int64(end).tobytes())
-    return {"sizes": sizes, "digests": {name: file_digest([folder / name]) for name in ("values", "offsets")}}
+    return {"format": FORMAT, "sizes": sizes} | {name: file_digest([folder / name]) for name in ("values", "offsets")}
 
 
 def _mapped(path: Path, dtype: Any, digest: str) -> np.ndarray:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import Json, fail, require, say
+from common import Json, fail, require
 from trainer_io import readers
 
 _BRACED = re.compile(r"\{([^{}]*)\}")
@@ -35,6 +35,8 @@ class Columns:
         self.entries = [Entry(*field.partition("=")[::2]) for field in fields]
         for role, value in self.entries:
             require(role in self.roles and value, f"--fields takes ROLE=COLUMN with one of {[*self.roles]}: {role!r}")
+        columns = [column for entry in self.entries for column in entry.columns]
+        self.named = sorted({*columns, *(column.split(".")[0] for column in columns)})  # answers.text, and answers
         self.found: dict[str, str] = {}  # for the start-up report: from a column or template to its role, or "ignored"
         self.skipped = 0  # empty rows, and lines above a header
         self.headerless = 0  # tables whose columns were taken by their order
@@ -63,19 +65,20 @@ class Columns:
         for role, value in self.entries:
             require(self.found.get(value) == role, f"--fields {role}={value}: no row has that column; check its name")
 
-    def report(self) -> None:
-        parts = [name for entry in self.entries if entry.value in self.found for name in entry.columns]
-        inside = {name for part in parts for name in (part, part.split(".")[0])}
-        found = {name: role for name, role in self.found.items() if role != "ignored" or name not in inside}
+    def report(self) -> str:
+        """For start-up: the columns behind each role, and what was left out."""
+        found = {name: role for name, role in self.found.items() if role != "ignored" or name not in self.named}
         by_role = {role: [name for name in found if found[name] == role] for role in (*self.roles, "ignored")}
-        listed = "; ".join(f"{role} {names}" for role, names in by_role.items() if names) or "plain text"
-        say(f"  fields: {listed}" + (f"; skipped {self.skipped:,} empty rows or title lines" if self.skipped else ""))
+        facts = [f"{role} {names}" for role, names in by_role.items() if names] or ["none in this kind of file"]
+        if self.skipped:
+            facts.append(f"skipped {self.skipped:,} empty rows or title lines")
         if self.headerless:
-            say(f"  tables with no header: {self.headerless:,}; their columns are taken in the order {[*self.roles]}")
+            facts.append(f"tables with no header: {self.headerless:,}; their columns are taken as {[*self.roles]}")
+        return "  columns: " + "; ".join(facts)
 
     def _table_rows(self, path: Path, default_header: list[str] | None) -> readers.Rows:
-        named = [name for entry in self.entries for column in entry.columns for name in (column, column.split(".")[0])]
-        if header := readers.find_header(path, self.encoding, "|".join([*self.roles.values(), *map(re.escape, named)])):
+        names = "|".join([*self.roles.values(), *map(re.escape, self.named)])
+        if header := readers.find_header(path, self.encoding, names):
             self.skipped += header[0]
             return readers.table_rows(readers.table_cells(path, self.encoding, *header))
         top = [line for _, line in itertools.islice(readers.read_lines(path, self.encoding), 10) if line.strip()]
@@ -87,10 +90,8 @@ class Columns:
                 self.headerless += 1
                 width = len(first) if readers.suffix(path) == ".csv" else None  # there, a comma may lack its quoting
                 return readers.table_rows(itertools.chain(rows, cells), default_header[:width])
-        fail(
-            f"{path}:1: no header names any of {named or [*self.roles]}, and the file begins {''.join(top)[:200]!r}; "
-            f"name its columns with --fields, as in {next(iter(self.roles))}=COLUMN, or add a header"
-        )
+        problem = f"no header names any of {self.named or [*self.roles]}, and the file begins {''.join(top)[:200]!r}"
+        fail(f"{path}:1: {problem}; name its columns with --fields, as in {[*self.roles][0]}=COLUMN, or add a header")
 
 
 def _cannot_be_header(cells: list[str], below: list[str]) -> bool:

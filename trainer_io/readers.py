@@ -41,9 +41,10 @@ def holds_rows(path: Path, encoding: str) -> bool:
 def _open_text(path: Path, encoding: str) -> Iterator[Any]:
     """Bad bytes come through as surrogates, so that `read_lines` can name their line."""
     if not encoding.lower().startswith("utf"):  # an encoding such as cp1252 would garble UTF-8 without an error
-        start = _beginning(path, "utf-8")
+        with _open_text(path, "utf-8") as file:
+            telling = next(itertools.filterfalse(str.isascii, iter(lambda: file.read(2**14), "")), "")
         problem = f"{path}: is UTF-8, but --encoding {encoding} holds for every file"
-        require(start.isascii() or re.search("[\ud800-\udfff]", start), f"{problem}; save them all as UTF-8")
+        require(not telling or re.search("[\ud800-\udfff]", telling), f"{problem}; save them all as UTF-8")
     name = _COMPRESSORS.get(path.suffix.lower(), "io")
     with or_fail(Exception, f"{path}: cannot be read"), or_fail(UnicodeError, str(path), "name its --encoding"):
         module = importlib.import_module(name)

@@ -20,7 +20,7 @@ class Split(NamedTuple):
     sources: list[list[Path]]  # the files of each path that has a weight; without weights, one list of all files
     most: int = 0  # --max_valid_samples, where that applies
     is_part: bool = False  # one path of --valid_data; the checks that refuse data look only at all paths together
-    is_sample: bool = False
+    needs_all_fields: bool = False  # then an entry of --fields that no row has is refused as misspelt
 
     @property
     def files(self) -> list[Path]:
@@ -38,7 +38,7 @@ def find(cfg: Flags, sample_rows: Iterable, suffixes: Sequence[str], trains: boo
         return None, valid
     files = data_files(train_paths, "--train_data", suffixes, valid_paths)
     sources = _weighted_sources(cfg.train_data, cfg.train_weights, files) if cfg.train_weights else [files]
-    return Split("--train_data", sources, is_sample=not cfg.train_data), valid
+    return Split("--train_data", sources, needs_all_fields=bool(cfg.train_data)), valid
 
 
 def _weighted_sources(paths: list[str], weights: list[float], files: list[Path]) -> list[list[Path]]:

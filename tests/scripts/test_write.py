@@ -220,7 +220,8 @@ def test_a_causal_model_predicts_in_batches_what_each_row_gets_alone(name, model
     found, result = predict(folder, path, "--batch_size", 4)
     assert max(sizes) == (1 if name == "trocr" else 4)
     assert [row["prediction"] for row in found] == [tokenizer.decode([i for i in ids if i]) for ids in expected]
-    assert result["cut_sources"] == 1 and result["cut_predictions"] == sum(len(ids) == 6 for ids in expected) < 13
+    assert result["truncated_sources"] == 1
+    assert result["truncated_predictions"] == sum(len(ids) == 6 for ids in expected) < 13
 
 
 @pytest.mark.parametrize(
@@ -271,7 +272,7 @@ def test_a_real_run_hands_on_its_fields(assets, predict, tmp_path):
 
 def test_what_is_out_of_vocabulary_is_counted(models, run, predict, tmp_path):
     path = tiny.write_rows(tmp_path / "a.jsonl", [{"source": "the cat"}, {"source": "the Ж"}])
-    assert predict(models / "t5", path)[1]["unspellable_sources"] == 1
+    assert predict(models / "t5", path)[1]["out_of_vocabulary_sources"] == 1
     assert "out of vocabulary" in run(models / "t5", "--prompt", "Ж", "--max_new_tokens", 1)
     assert "out of vocabulary" not in run(models / "gpt2", "--max_new_tokens", 1)
 

@@ -154,5 +154,5 @@ def test_the_report_says_how_the_data_was_read_also_from_a_cache_and_on_a_resume
     report = again[again.index("--train_data: ") :].splitlines()[:3]
     assert "\n".join(report) in first and "a\\x1b[2J.jsonl" in report[0]
     assert "content" in report[1] and report[1].endswith("ignored ['id']") and "red cat" in report[2]
-    cut = {"grad_cache": "0.0% of queries and 50.0% of passages", "t5": "4 sources and 0 targets truncated"}
+    cut = {"grad_cache": "0.0% of queries and 50.0% of passages", "t5": "4 sources and 0 targets are truncated"}
     assert cut.get(job.name, "") in report[0]

@@ -82,7 +82,7 @@ def test_supervised_rows(assets, tmp_path, capsys):
     data, tokenizer = corpus(assets / "mt5", tiny.write_rows(tmp_path / "a.jsonl", rows), target_max_token_len=5)
     pairs = [[tokenizer.decode(ids) for ids in make_pair(data, index)] for index in range(len(data)) if data[index][0]]
     assert pairs == [["问题：天地</s>", "人</s>"], ["问题:答案:山</s>", "水</s>"], ["a cat</s>", "dog dog dog dog</s>"]]
-    assert "3 supervised rows, with 0 sources and 1 targets truncated" in capsys.readouterr().out
+    assert "3 rows with a source and a target, of which 0 sources and 1 targets are" in capsys.readouterr().out
     (tmp_path / "b.txt").write_text("q. cat (a) dog\n")
     data, _ = corpus(assets / "mt5", tmp_path / "b.txt", question_marker="q.", answer_marker="(a)", max_unk_share=1)
     assert tokenizer.decode(make_pair(data, 0)[1]) == "dog</s>"

@@ -64,12 +64,14 @@ def test_a_table_of_one_column_shows_no_separator(delimiter, tmp_path):
     assert texts(put(tmp_path / "a.csv", text.getvalue())) == expected
 
 
-@pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig"])
-def test_the_encoding_of_one_file_does_not_garble_another(saved_as, tmp_path, refusal):
+@pytest.mark.parametrize(
+    ("saved_as", "rows"), [("utf-8", ["Größe"]), ("utf-8", ["size"] * 9000 + ["Größe"]), ("utf-8-sig", ["size"])]
+)
+def test_the_encoding_of_one_file_does_not_garble_another(saved_as, rows, tmp_path, refusal):
     def read(encoding):
-        return list(Columns([], "cp1252").texts(put(tmp_path / "a.csv", "id,text\n1,Größe\n", encoding)))
+        return list(Columns([], "cp1252").texts(put(tmp_path / "a.csv", "\n".join(["text", *rows]), encoding)))
 
-    assert read("cp1252") == ["Größe"]
+    assert read("cp1252") == rows
     assert "a.csv: is UTF-8, but --encoding cp1252" in refusal(read, saved_as)
 
 
@@ -131,12 +133,11 @@ def test_fields_name_columns_and_fill_templates(name, tmp_path, capsys):
     assert pairs(put(tmp_path / name, content), *fields) == [("cat", ["the cat sees a {title} dog"], ["red", "blue"])]
 
 
-def test_rows_of_different_shapes_mix_and_the_report_names_each_column(tmp_path, capsys):
+def test_rows_of_different_shapes_mix_and_the_report_names_each_column(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"Body": "a", "id": 1}, {"text": "b"}, {"text": " "}, {"text": None}])
     columns = Columns(["text=Body"], "utf-8")
     assert list(columns.texts(path)) == ["a", "b"]
-    columns.report()
-    assert "text ['Body', 'text']; ignored ['id']; skipped 2 " in capsys.readouterr().out
+    assert "text ['Body', 'text']; ignored ['id']; skipped 2 " in columns.report()
 
 
 @pytest.mark.parametrize(
