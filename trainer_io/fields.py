@@ -37,7 +37,8 @@ class Columns:
             require(role in self.roles and value, f"--fields takes ROLE=COLUMN with one of {[*self.roles]}: {role!r}")
         columns = [column for entry in self.entries for column in entry.columns]
         self.named = sorted({*columns, *(column.split(".")[0] for column in columns)})  # answers.text, and answers
-        self.found: dict[str, str] = {}  # for the start-up report: from a column or template to its role, or "ignored"
+        self.found: set[str] = set()  # the columns that rows have, for the start-up report
+        self.used: dict[str, set[str]] = {role: set() for role in self.roles}  # the columns or templates of each role
         self.skipped = 0  # empty rows, and lines above a header
         self.headerless = 0  # tables whose columns were taken by their order
 
@@ -63,13 +64,12 @@ class Columns:
     def require_used(self) -> None:
         """After the training data: a misspelt entry of --fields must not pass unnoticed."""
         for role, value in self.entries:
-            require(self.found.get(value) == role, f"--fields {role}={value}: no row has that column; check its name")
+            require(value in self.used[role], f"--fields {role}={value}: no row has that column; check its name")
 
     def report(self) -> str:
         """For start-up: the columns behind each role, and what was left out."""
-        found = {name: role for name, role in self.found.items() if role != "ignored" or name not in self.named}
-        by_role = {role: [name for name in found if found[name] == role] for role in (*self.roles, "ignored")}
-        facts = [f"{role} {names}" for role, names in by_role.items() if names] or ["none in this kind of file"]
+        by_role = self.used | {"ignored": self.found.difference(self.named, *self.used.values())}
+        facts = [f"{role} {sorted(names)}" for role, names in by_role.items() if names] or ["none in this kind of file"]
         if self.skipped:
             facts.append(f"skipped {self.skipped:,} empty rows or title lines")
         if self.headerless:
@@ -113,7 +113,7 @@ class Row:
             name.strip().lower(): "" if cell is None or cell != cell else cell for name, cell in cells.items()
         }
         if len(columns.found) < 100:
-            columns.found |= {name: "ignored" for name in self.cells if name not in columns.found}
+            columns.found.update(self.cells)
 
     def sources(self, role: str) -> list[str]:
         """The columns or templates that have `role`. A row that lacks the columns of --fields goes by its names."""
@@ -149,8 +149,7 @@ class Row:
         if required and not sources:
             cure = f"name one with --fields {role}=COLUMN"
             fail(f"{self.where}: no column gives the {role}; there are {list(self.cells)[:10]}, so {cure}")
-        for source in sources:
-            self.columns.found[source] = role
+        self.columns.used[role].update(sources)
         return [_BRACED.sub(self._filled, name) if _BRACED.search(name) else self._cell(name) for name in sources]
 
     def _filled(self, braced: re.Match[str]) -> str:

@@ -158,6 +158,10 @@ def test_bad_fields_are_refused(fields, cause, tmp_path, refusal):
     assert cause in refusal(pairs, path, *fields)
 
 
+def test_one_column_may_have_two_roles(tmp_path):
+    assert pairs(write_rows(tmp_path / "a.jsonl", [{"body": "a"}]), "query=body", "positive=body") == [("a", ["a"], [])]
+
+
 def test_a_dotted_name_reaches_inside(tmp_path):
     rows = [
         {"query": "q", "Answers": {"Text": ["dog", "bird"], "answer_start": [1, 2]}},
