@@ -78,20 +78,35 @@ class Columns:
 
     def _table_rows(self, path: Path, default_header: list[str] | None) -> readers.Rows:
         names = "|".join([*self.roles.values(), *map(re.escape, self.named)])
-        if header := readers.find_header(path, self.encoding, names):
+        top = [line for _, line in itertools.islice(readers.read_lines(path, self.encoding), 10)]
+        is_tsv = readers.suffix(path) == ".tsv"
+        if header := _find_header(top, names, "\t,;|" if is_tsv else ",;\t|"):
             self.skipped += header[0]
             return readers.table_rows(readers.table_cells(path, self.encoding, *header))
-        top = [line for _, line in itertools.islice(readers.read_lines(path, self.encoding), 10) if line.strip()]
-        marks = {"\t"} if readers.suffix(path) == ".tsv" else set(re.sub('"[^"]*"', "", "".join(top[:1]))) & set(",;\t")
+        beginning = "".join(top).lstrip()
+        marks = {"\t"} if is_tsv else set(re.sub('"[^"]*"', "", beginning.partition("\n")[0])) & set(",;\t")
         if default_header and not self.entries and len(marks) == 1:
             cells = readers.table_cells(path, self.encoding, 0, marks.pop())
             rows = list(itertools.islice(cells, 2))
             if rows and _cannot_be_header(first := rows[0][1], rows[-1][1]) and len(first) <= len(default_header):
                 self.headerless += 1
-                width = len(first) if readers.suffix(path) == ".csv" else None  # there, a comma may lack its quoting
+                width = None if is_tsv else len(first)  # in a CSV file, a comma may lack its quoting
                 return readers.table_rows(itertools.chain(rows, cells), default_header[:width])
-        problem = f"no header names any of {self.named or [*self.roles]}, and the file begins {''.join(top)[:200]!r}"
+        problem = f"no header names any of {self.named or [*self.roles]}, and the file begins {beginning[:200]!r}"
         fail(f"{path}:1: {problem}; name its columns with --fields, as in {[*self.roles][0]}=COLUMN, or add a header")
+
+
+def _find_header(top: list[str], names: str, separators: str) -> tuple[int, str] | None:
+    """The first of a table's top lines with a column that matches `names`: the lines above it, and its separator."""
+    for skip, line in enumerate(top):
+        for separator in separators:
+            cells = [cell.strip('" \t\n') for cell in line[:100_000].lower().split(separator)]
+            is_comment = line.startswith("# ")
+            is_data = skip and any(map(str.isdigit, cells))  # such as 1,text,Hello below the header id,type,content
+            if any(re.fullmatch(names, cell) for cell in cells) and not is_comment and not is_data:
+                is_one_column = len(cells) == 1 and separator == ","  # then commas and semicolons are both text
+                return skip, "\x1f" if is_one_column else separator
+    return None
 
 
 def _cannot_be_header(cells: list[str], below: list[str]) -> bool:

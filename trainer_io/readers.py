@@ -112,20 +112,6 @@ def arrow_rows(path: Path) -> Rows:
         yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def find_header(path: Path, encoding: str, names: str) -> tuple[int, str] | None:
-    """The first of a table's top lines with a column that matches `names`: the lines above it, and its separator."""
-    top = [line[:100_000].lower() for _, line in itertools.islice(read_lines(path, encoding), 10)]
-    for skip, line in enumerate(top):
-        for separator in "\t,;|" if suffix(path) == ".tsv" else ",;\t|":
-            cells = [cell.strip('" \t\n') for cell in line.split(separator)]
-            is_comment = line.startswith("# ")
-            is_data = skip and any(map(str.isdigit, cells))  # such as 1,text,Hello below the header id,type,content
-            if any(re.fullmatch(names, cell) for cell in cells) and not is_comment and not is_data:
-                is_one_column = len(cells) == 1 and separator == ","  # then commas and semicolons are both text
-                return skip, "\x1f" if is_one_column else separator
-    return None
-
-
 def table_cells(path: Path, encoding: str, skip: int, separator: str) -> Rows:
     """The cells of each row that is not blank, after `skip` lines."""
 
