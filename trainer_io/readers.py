@@ -58,17 +58,17 @@ def _beginning(path: Path, encoding: str) -> str:
         return file.read(2**14).lstrip("\ufeff \t\n")
 
 
-def read_lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Rows:
+def read_lines(path: Path, encoding: str) -> Rows:
     """Each line ends in \\n, and has no byte order mark."""
     is_empty = True
     with _open_text(path, encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(limit), ""), 1):
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
             where, line = f"{path}:{number}", line.removeprefix("\ufeff")
             if re.search("[\0\ud800-\udfff]", line):
                 cure = "give the --encoding of all files, such as cp1252 or utf-16, or unpack it if it is an archive"
                 fail(f"{where}: holds a NUL, or bytes that are not {encoding}; {cure}")
-            if len(line) >= limit - 1:
-                fail(f"{where}: the line is over the limit of {limit:,} characters; split it")
+            if len(line) >= MAX_LINE - 1:
+                fail(f"{where}: the line is over the limit of {MAX_LINE:,} characters; split it")
             is_empty = is_empty and not line.strip()
             yield where, line
     require(not is_empty, f"{path}:1: the file is empty; fill it or leave it out")
