@@ -2,13 +2,14 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from common import fail, require, say
 from trainer_io.readers import ROW_SUFFIXES, holds_rows, suffix, uncompressed
 
-_ABOUT_DATA = re.compile(r"readme|licen[cs]e|copying|notice|changelog|citation|dataset_infos?|meta|metadata")
+_ABOUT_DATA = re.compile(r"(?i)(readme|licen[cs]e|copying|notice|changelog|citation|dataset_infos?|meta(data)?)(\.|$)")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "valid")
 
@@ -20,21 +21,20 @@ def data_files(
 
     --train_data takes a folder's training split, less the files of `valid_data`; any other flag its validation split.
     """
-    trains = flag_name == "--train_data"
-    valid = [file for path in valid_data if trains for file in _files_at(path, "--valid_data", suffixes, set())]
+    valid = [file for path in valid_data for file in _files_at(path, "--valid_data", suffixes, set())]
     held_out = {uncompressed(file.resolve()) for file in valid}
     named = [file for path in paths for file in _files_at(path, flag_name, suffixes, held_out)]
     files = [file for file in named if uncompressed(file.resolve()) not in held_out]
     if not files:
         say("notice: all of --train_data is also in --valid_data, so the scores are of data that is trained on")
         files = named
-    folders = [folder for path in paths if (folder := Path(path).expanduser()).is_dir() and folder not in named]
-    if left_out := sorted({*named, *(file for folder in folders for file in folder.glob("[!.]*"))} - set(files)):
+    folders = {Path(path).expanduser() for path in paths}.difference(named)
+    chosen = set(files)
+    if left_out := sorted({*named, *(file for folder in folders for file in folder.glob("[!.]*"))} - chosen):
         say(f"notice: {flag_name} leaves out {len(left_out)} of another flag, split or kind: {_names(left_out)}")
-    unique = set(files)
     for file in files:
         require(os.access(file, os.R_OK), f"{flag_name}: {file} may not be read; change its permissions")
-        is_twin = uncompressed(file) != file and uncompressed(file) in unique
+        is_twin = uncompressed(file) != file and uncompressed(file) in chosen
         require(not is_twin, f"{flag_name} has both {uncompressed(file)} and {file}; name one, as in *{suffix(file)}")
     return files
 
@@ -48,7 +48,7 @@ def _files_at(name: str, flag_name: str, suffixes: Sequence[str], held_out: set[
         return [split or fail(f"{flag_name}: name one split of {path}")]
     if path.is_file() or (path / "state.json").exists():
         return [path]
-    inside = [file for file in sorted(path.glob("[!.]*")) if file.is_file() and not _ABOUT_DATA.fullmatch(_stem(file))]
+    inside = [file for file in sorted(path.glob("[!.]*")) if file.is_file() and not _ABOUT_DATA.match(file.name)]
     known = (*suffixes, *ROW_SUFFIXES)
     files = [file for file in inside if suffix(file) in known] or [f for f in inside if holds_rows(f, "utf-8")]
     cure = f"name its files, or a subfolder, such as {path / 'data'} of a data set from the hub"
@@ -80,11 +80,11 @@ def _splits(files: list[Path]) -> dict[Path, str]:
     is no title where its sibling my_text_train.txt or my_text.txt stands beside it.
     """
     parsed = {file: _parse_name(file) for file in files}
-    known, splits = set(parsed.values()), {}
+    siblings = Counter((before, after) for _, before, after in set(parsed.values()))  # the splits of each name
+    splits = {}
     for file, (split, before, after) in parsed.items():
         is_title = len(before + after) > 1 and (split == "test" or (split == "train" and before and after))
-        has_sibling = any((other, before, after) in known for other in {"", "train", "valid", "test"} - {split})
-        splits[file] = "" if suffix(file) == ".txt" and is_title and not has_sibling else split
+        splits[file] = "" if suffix(file) == ".txt" and is_title and siblings[before, after] == 1 else split
     return splits
 
 
@@ -96,10 +96,6 @@ def _parse_name(file: Path) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
         if lower[index] in _SPLITS:
             return _SPLITS[lower[index]], lower[:index], lower[index + 1 :]
     return "", lower, ()
-
-
-def _stem(file: Path) -> str:
-    return file.name.lower().partition(".")[0]
 
 
 def _names(files: list[Path]) -> list[str]:
