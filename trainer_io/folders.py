@@ -40,12 +40,10 @@ def data_files(
 
 
 def _files_at(name: str, flag_name: str, suffixes: Sequence[str], held_out: set[Path]) -> list[Path]:
-    path, trains = Path(name).expanduser(), flag_name == "--train_data"
+    path = Path(name).expanduser()
     require(path.is_file() or path.is_dir(), f"{flag_name}: {path} does not exist, or is neither a file nor a folder")
     if (path / "dataset_dict.json").exists():
-        found = {_SPLITS.get(part.name): part for part in path.iterdir()}
-        split = found.get("train") if trains else found.get("valid", found.get("test"))
-        return [split or fail(f"{flag_name}: name one split of {path}")]
+        return _of_split({part: _SPLITS.get(part.name, "other") for part in sorted(path.iterdir())}, flag_name, path)
     if path.is_file() or (path / "state.json").exists():
         return [path]
     inside = [file for file in sorted(path.glob("[!.]*")) if file.is_file() and not _ABOUT_DATA.match(file.name)]
@@ -64,7 +62,7 @@ def _of_split(splits: dict[Path, str], flag_name: str, folder: Path) -> list[Pat
     present = set(splits.values())
     wanted = "train" if flag_name == "--train_data" else "valid" if "valid" in present else "test"
     files = [file for file, split in splits.items() if split in (wanted, "")]
-    require(files, f"{flag_name}: {folder} holds no such split, only {_names([*splits])}; name the files to read")
+    require(files, f"{flag_name}: {folder} holds no such split, only {_names([*splits])}; name the ones to read")
     if ("" in present and len(present) > 1) or len(set(map(suffix, files))) > 1:
         likeliest = max(files, key=lambda file: (splits[file], file.stat().st_size))
         pattern = re.sub(r"\d+", "*", likeliest.name) if any(present) else f"*{likeliest.suffix}"

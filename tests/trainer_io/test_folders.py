@@ -82,6 +82,17 @@ def test_a_folder_that_lacks_the_split_is_refused(tmp_path, refusal):
     assert "no such split" in refusal(data_files, folder_of(tmp_path, "valid.txt test.txt"), "--train_data")
 
 
+def test_a_dataset_dict_gives_the_split_and_ignores_others(tmp_path, refusal):
+    paths = folder_of(tmp_path, "dataset_dict.json")
+    for name in ("test", "unsupervised"):
+        (tmp_path / name).mkdir()
+    assert "no such split, only ['dataset_dict.json', 'test', " in refusal(data_files, paths, "--train_data")
+    assert names_of(data_files(paths, "--valid_data")) == "test"
+    for name, flag in (("train", "--train_data"), ("validation", "--valid_data")):
+        (tmp_path / name).mkdir()
+        assert names_of(data_files(paths, flag)) == name
+
+
 def test_no_file_of_the_validation_data_is_trained_on_unless_it_is_all(tmp_path, capsys):
     folder_of(tmp_path, "train.txt holdout.txt")
     held_out = [tmp_path / ".." / tmp_path.name / "holdout.txt"]
