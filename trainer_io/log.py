@@ -43,9 +43,9 @@ class Log:
     @on_rank_zero
     def _begin(self, start: int, name: str) -> None:
         """Update run.json, cut metrics.jsonl back to step `start`, and open the trackers."""
-        run_id, rows = stored_flags.run_id(self.cfg), []
         if not start or start < self.steps:  # else run.json keeps the flags that trained the model
-            stored_flags.write(self.cfg, run_id)
+            stored_flags.write(self.cfg)
+        rows = []
         for line in self.path.read_bytes().splitlines() if start and self.path.exists() else ():
             with suppress(ValueError):  # a blank line, or one that a kill cut short
                 rows.append(json.loads(line))
@@ -54,7 +54,7 @@ class Log:
         wanted = "wandb" in self.cfg.report_to or (os.getenv("WANDB_PROJECT") and importlib.util.find_spec("wandb"))
         if wanted and os.getenv("WANDB_DISABLED", "").lower() not in ("true", "1", "yes", "on"):
             with self._optional("wandb"):
-                self.trackers["wandb"] = Wandb(self.cfg, run_id, name)
+                self.trackers["wandb"] = Wandb(self.cfg, name)
         if "tensorboard" in self.cfg.report_to:
             with self._optional("tensorboard"):
                 self.trackers["tensorboard"] = TensorBoard(self.path.parent, start)
@@ -153,10 +153,11 @@ def describe(values: Json) -> str:
 
 
 class Wandb:
-    def __init__(self, cfg: Flags, run_id: str, name: str) -> None:
+    def __init__(self, cfg: Flags, name: str) -> None:
         import wandb
 
         name, folder = os.getenv("WANDB_NAME", name), os.getenv("WANDB_DIR", cfg.output_dir)
+        run_id = disk.read_json(Path(cfg.output_dir, "run.json")).get("id")
         self.run = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=asdict(cfg))
         self.run.define_metric("*", step_metric="step")  # its own step cannot go back on a resume
         self.image, self.close = wandb.Image, self.run.finish

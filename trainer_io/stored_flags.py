@@ -49,16 +49,14 @@ def remember(cfg: Flags) -> None:
     if int(os.getenv("RANK", 0)) == 0 and not has_begun:
         with or_fail(OSError, f"--output_dir {folder}", "choose a folder that can be written"):
             folder.mkdir(parents=True, exist_ok=True)
-        write(cfg, run_id(cfg))
+        write(cfg)
 
 
-def run_id(cfg: Flags) -> str:
-    """What trackers know a run by. A resume keeps it."""
-    earlier = disk.read_json(Path(cfg.output_dir, "run.json")) if cfg.resume else {}
-    return earlier.get("id") or os.getenv("WANDB_RUN_ID") or os.urandom(6).hex()
-
-
-def write(cfg: Flags, run_id: str) -> None:
+def write(cfg: Flags) -> None:
+    """Trackers know a run by the id in this file, so a resume keeps it."""
+    path = Path(cfg.output_dir, "run.json")
+    earlier = disk.read_json(path) if cfg.resume else {}
+    run_id = earlier.get("id") or os.getenv("WANDB_RUN_ID") or os.urandom(6).hex()
     versions = {module.__name__: module.__version__ for module in (torch, transformers, np)}
     run = {"format": FORMAT, "id": run_id, "flags": checkpoints.flags_to_store(cfg), "versions": versions}
-    disk.write_lines(Path(cfg.output_dir, "run.json"), [json.dumps(run, indent=2)])
+    disk.write_lines(path, [json.dumps(run, indent=2)])
