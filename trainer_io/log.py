@@ -121,9 +121,10 @@ class Log:
         name, mode, _ = exports.metric
         scores = {row["step"]: row[name] for row in self.evaluations if row.get(name) is not None}
         start = scores.pop(0, None)
-        if start is not None and scores and not any(exports.metric.is_better(s, start) for s in scores.values()):
+        if start is not None and scores:
             best = min(scores.values()) if mode == "min" else max(scores.values())
-            line += f"; no step beat the start, where {name} was {start:.4g}: the best since is {best:.4g}"
+            if not exports.metric.is_better(best, start):
+                line += f"; no step beat the start, where {name} was {start:.4g}: the best since is {best:.4g}"
         say(line)
 
 
