@@ -91,7 +91,7 @@ class Checkpoints:
             "fixed": self.fixed,
             "progress": self.progress,
             "model": gathered(distinct_weights(self.model)),
-            "optimizers": gathered([optimizer.state_dict()["state"] for optimizer in self.optimizers]),
+            "optimizers": [gathered(optimizer.state_dict()["state"]) for optimizer in self.optimizers],
             "scaler": self.scaler.state_dict(),
         }
         self._write(step, state, stopping)
@@ -176,13 +176,13 @@ def distinct_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def gathered(state: Any) -> Any:
-    """A nest of dicts and lists with every sharded tensor made whole on rank 0. All ranks must call it."""
+    """A nest of dicts with every sharded tensor made whole on rank 0. All ranks must call it."""
     if isinstance(state, DTensor):
         whole = state.full_tensor()
         return whole.cpu() if dist.get_rank() == 0 else None
     if isinstance(state, dict):
         return {key: gathered(value) for key, value in state.items()}
-    return [gathered(value) for value in state] if isinstance(state, list) else state
+    return state
 
 
 def placed_like(saved: Any, parameter: Tensor) -> Any:
