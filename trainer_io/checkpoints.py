@@ -87,7 +87,7 @@ class Checkpoints:
     def save(self, step: int, stopping: bool = False) -> None:
         state = {
             "format": FORMAT,
-            "settings": flags_to_store(self.cfg),
+            "settings": disk.with_absolute_paths(asdict(self.cfg)),
             "fixed": self.fixed,
             "progress": self.progress,
             "model": gathered(distinct_weights(self.model)),
@@ -139,10 +139,6 @@ def newest_flags(folder: Path) -> Json:
             with suppress(RuntimeError):  # another part is damaged
                 return _read(_path(folder, step))["settings"]
     return {}
-
-
-def flags_to_store(cfg: Flags) -> Json:
-    return disk.with_absolute_paths(asdict(cfg))
 
 
 def _lock(folder: Path) -> Any:

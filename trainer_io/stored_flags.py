@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 
 import numpy as np
@@ -58,5 +58,5 @@ def write(cfg: Flags) -> None:
     earlier = disk.read_json(path) if cfg.resume else {}
     run_id = earlier.get("id") or os.getenv("WANDB_RUN_ID") or os.urandom(6).hex()
     versions = {module.__name__: module.__version__ for module in (torch, transformers, np)}
-    run = {"format": FORMAT, "id": run_id, "flags": checkpoints.flags_to_store(cfg), "versions": versions}
+    run = {"format": FORMAT, "id": run_id, "flags": disk.with_absolute_paths(asdict(cfg)), "versions": versions}
     disk.write_lines(path, [json.dumps(run, indent=2)])
