@@ -473,8 +473,9 @@ class Muon(torch.optim.Muon):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,), by_shape = self.param_groups, defaultdict(list)
-        for weight in (weight for weight in group["params"] if weight.grad is not None):
-            by_shape[weight.shape].append(weight)
+        for weight in group["params"]:
+            if weight.grad is not None:
+                by_shape[weight.shape].append(weight)
         for shape, alike in by_shape.items():
             for weights in batched(alike, max(1, self.STACK // shape.numel())):
                 updates = torch.stack([self._nesterov(weight, group["momentum"]) for weight in weights])

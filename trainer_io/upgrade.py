@@ -31,7 +31,8 @@ def flags(run: Json, of_checkpoint: Json, has_checkpoint: bool) -> Json:
         return of_run if has_checkpoint else given
     merged: Json = {}  # checkpoints before format 3 hold only a few flags
     for telltale, defaults in _OLD_DEFAULTS.items():
-        merged |= defaults if telltale in of_run or telltale in of_checkpoint else {}
+        if telltale in of_run | of_checkpoint:
+            merged |= defaults
     if "head" in of_run:  # a saved model may have brought it
         merged["head"] = of_run["head"]
     merged |= disk.with_absolute_paths(given) | ({"given": list(given)} if has_checkpoint else {}) | of_checkpoint
