@@ -41,14 +41,14 @@ class Checkpoints:
         for path in [*folder.glob("*"), *folder.glob("epochs/*"), *folder.glob("checkpoints/*")]:
             if re.fullmatch(r"(final|best|epoch_|step_).*\.(being-replaced|INCOMPLETE)", path.name):
                 disk.repair(path.with_suffix(""))
-        steps = _saved_steps(folder)
-        _refuse_to_overwrite(folder, bool(steps), self.cfg.resume)
-        newest = next((step for step in reversed(steps) if _is_intact(_path(folder, step))), 0)
-        require(newest or not steps, f"every checkpoint in {folder} is damaged; restore one or start anew")
+        saved = _saved(folder)
+        _refuse_to_overwrite(folder, bool(saved), self.cfg.resume)
+        newest = next(map(_step, filter(_is_intact, saved)), 0)
+        require(newest or not saved, f"every checkpoint in {folder} is damaged; restore one or start anew")
         self.fixed["model_name_or_path"] = disk.model_identity(self.cfg.model_name_or_path, not self.cfg.from_scratch)
         if newest:
             self._refuse_changes(_path(folder, newest))
-        for path in (_path(folder, step) for step in steps if step > newest):
+        for path in (path for path in saved if _step(path) > newest):
             say(f"notice: {path} is damaged; going back to step {newest}")
             disk.remove(path.with_suffix(".damaged"))
             path.rename(path.with_suffix(".damaged"))
@@ -102,8 +102,8 @@ class Checkpoints:
             torch.save(state, file)
         (self.folder / ".trained").touch()  # stays when the user deletes the checkpoints, and so guards final/
         if self.cfg.keep_checkpoints:
-            for old in _saved_steps(self.folder)[: -self.cfg.keep_checkpoints]:
-                disk.remove(_path(self.folder, old))
+            for old in _saved(self.folder)[self.cfg.keep_checkpoints :]:
+                disk.remove(old)
         if stopping:  # job scripts requeue by this marker, since torchrun's exit status tells them nothing
             (self.folder / "STOPPED").write_text(f"{step}\n")
             say(f"stopped by a signal; saved {_path(self.folder, step)}. Continue with --resume and this --output_dir")
@@ -113,9 +113,14 @@ def _path(folder: Path, step: int) -> Path:
     return folder / "checkpoints" / f"step_{step:06d}"
 
 
-def _saved_steps(folder: Path) -> list[int]:
-    names = (re.fullmatch(r"step_(\d{6,})", path.name) for path in folder.glob("checkpoints/*"))
-    return sorted(int(name[1]) for name in names if name)
+def _saved(folder: Path) -> list[Path]:
+    """The run's checkpoints, newest first."""
+    paths = (path for path in folder.glob("checkpoints/*") if re.fullmatch(r"step_\d{6,}", path.name))
+    return sorted(paths, key=_step, reverse=True)
+
+
+def _step(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step_"))
 
 
 def _is_intact(checkpoint: Path, part: str = "") -> bool:
@@ -134,10 +139,10 @@ def _read(checkpoint: Path) -> Json:
 
 def newest_flags(folder: Path) -> Json:
     """Every rank asks, so only the part that holds the flags is verified here."""
-    for step in reversed(_saved_steps(folder)):
-        if _is_intact(_path(folder, step), "data.pkl"):
+    for path in _saved(folder):
+        if _is_intact(path, "data.pkl"):
             with suppress(RuntimeError):  # another part is damaged
-                return _read(_path(folder, step))["settings"]
+                return _read(path)["settings"]
     return {}
 
 
