@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,9 +36,8 @@ def pick_attention(config: Any, world: World, from_scratch: bool, length: int | 
         config._attn_implementation = "eager" if eager else None  # such a model knows only the stock names
         return
     name = config._attn_implementation = f"eager_bf16_{config.model_type}" if eager else "sdpa_unchecked"
-    build = (lambda **options: eager_mask(**options | {"dtype": torch.bfloat16})) if eager else sdpa_mask
     transformers.AttentionInterface.register(name, code["eager_attention_forward"] if eager else _sdpa)
-    transformers.AttentionMaskInterface.register(name, functools.partial(_unchecked_mask, build))
+    transformers.AttentionMaskInterface.register(name, functools.partial(_unchecked_mask, eager))
 
 
 def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
@@ -52,11 +50,11 @@ def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask
     return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
 
-def _unchecked_mask(build: Callable[..., Any], **options: Any) -> Any:
+def _unchecked_mask(eager: bool, **options: Any) -> Any:
     """Trainers pass a mask only where they have padded, so the host need not wait to see whether it is all ones."""
     if options["attention_mask"] is not None:
         options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    return build(**options)
+    return eager_mask(**options | {"dtype": torch.bfloat16}) if eager else sdpa_mask(**options)
 
 
 def skip_needless_masks(model: Any) -> None:
