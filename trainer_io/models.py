@@ -1,7 +1,6 @@
 """Load a Hugging Face model with its config and tokenizer, and export it as an ordinary folder."""
 
 import inspect
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -217,5 +216,5 @@ def _overridden(config: Any, name: str, overrides: Json, keep_layer_types: bool)
     settings = stored | {key: value for key, value in after.items() if value != before.get(key)}
     if keep_layer_types and stored.get("layer_types", before.get("layer_types")) != before.get("layer_types"):
         depth = len(after["layer_types"])  # the pattern is the config's own, and not its family's
-        settings["layer_types"] = list(itertools.islice(itertools.cycle(stored["layer_types"]), depth))
+        settings["layer_types"] = (stored["layer_types"] * depth)[:depth]
     return kind.from_dict(settings | changes)
