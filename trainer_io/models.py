@@ -54,8 +54,8 @@ class Source:
             tokenizer = self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
             folder = Path(transformers.utils.cached_file(self.name, "config.json")).parent
             names = ["tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "*.model"]
-            paths = [path for name in (*names, *tokenizer.vocab_files_names.values()) for path in folder.glob(name)]
-            self.tokenizer_files = {path.name: path.read_bytes() for path in paths}
+            names += tokenizer.vocab_files_names.values()
+            self.tokenizer_files = {path.name: path.read_bytes() for name in names for path in folder.glob(name)}
         # For a folder with no tokenizer files, transformers makes up a tokenizer of special tokens alone.
         require(len(tokenizer) > len(tokenizer.all_special_ids) + 1, f"{self.label} holds no tokenizer")
         fits = all(index in tokenizer.added_tokens_decoder for index in range(self.config.vocab_size, len(tokenizer)))
@@ -84,15 +84,14 @@ class Source:
                 enable({"use_reentrant": False})
         for parameter in model.parameters():  # converted files hold transposed views, which fused optimisers misread
             parameter.data = parameter.data.contiguous()
-        for module in list(model.modules()):
+        for module in model.modules():
             if isinstance(getattr(module, "act", None), transformers.activations.NewGELUActivation):
                 module.act = nn.GELU("tanh")  # the same function in one kernel, not eight
         if self.tokenizer is not None:
             self._train_padding_row(model.get_input_embeddings())
         if model.can_generate():  # the source's ways of sampling go into the export, and are not used here
             own = self.generation_config = model.generation_config
-            if self.tokenizer is not None:
-                _take_special_tokens(own, self.tokenizer)
+            _take_special_tokens(own, self.tokenizer)
             ids = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
             model.generation_config = transformers.GenerationConfig(**{name: getattr(own, name) for name in ids})
         return model.train()
