@@ -654,8 +654,7 @@ def _examine(model: Any, source: models.Source, length: int) -> bool:
             require(is_causal, f"{name} sees later tokens; choose a causal model")
             is_plain = output.loss.isclose(F.cross_entropy(first, ids[:, 1]), rtol=1e-4)
             require(is_plain, f"{name} has a loss of its own; turn that off, or choose another model")
-        are_the_heads = _logits_are_the_heads(model, ids)
-    return are_the_heads
+        return _logits_are_the_heads(model, ids)
 
 
 def _logits_are_the_heads(model: Any, ids: Tensor) -> bool:
