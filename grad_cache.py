@@ -677,11 +677,13 @@ def add_lora(model: Any, rank: int) -> None:
     """Freeze the model, and give each linear layer an adapter in fp32."""
     with common.or_fail(ImportError, "--lora_rank needs `pip install peft`"):
         import peft
-    kinds = {name: type(module) for name, module in model.named_modules() if not name.startswith("pooler.")}
-    layers = [name for name, kind in kinds.items() if issubclass(kind, nn.Linear | transformers.Conv1D)]
-    config = peft.LoraConfig(
-        r=rank, lora_alpha=2 * rank, target_modules=layers, fan_in_fan_out=transformers.Conv1D in kinds.values()
-    )
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | transformers.Conv1D) and not name.startswith("pooler.")
+    ]
+    is_transposed = transformers.Conv1D in map(type, model.modules())
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers, fan_in_fan_out=is_transposed)
     with common.or_fail(ValueError, f"--lora_rank does not work with a {type(model).__name__}", "leave it out"):
         peft.inject_adapter_in_model(config, model)
     config.base_model_name_or_path = model.name_or_path
