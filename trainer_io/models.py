@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from common import Flags, Json, fail, or_fail, require, say
+from common import Flags, Json, evaluating, fail, or_fail, require, say
 from trainer_io import disk
 
 
@@ -129,11 +129,9 @@ class Source:
                 actual = head.weight is model.get_input_embeddings().weight
             problem = f"--config_overrides: {name} is {actual} in this run, not {value}; leave it out"
             require(actual == value or self.cfg.is_resuming, problem)
-        model.eval()
         problem = f"{self.label}, a {type(model).__name__}, does not run with these settings"
-        with or_fail(Exception, problem), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with or_fail(Exception, problem), evaluating(model), torch.compiler.set_stance("force_eager"):
             yield
-        model.train()
 
     def export(self, model: Any, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
         model.save_pretrained(folder, state_dict=weights)
