@@ -826,10 +826,7 @@ def export(model: Any, source: Source, cfg: Config, exports: Exports, name: str,
         encoder = merge_lora(model, source, folder / "adapter") if cfg.lora_rank else model
         source.export(encoder, folder, {k: w for k, w in encoder.state_dict().items() if "dense_layers." not in k})
         tokenizer = source.tokenizer
-        settings = {
-            "padding_side": "right",
-            "pad_token": tokenizer.pad_token,
-        }  # left padding would move the first token
+        settings = {"padding_side": "right", "pad_token": tokenizer.pad_token}  # on the left, it would move token 0
         if not source.tokenizer_files:
             tokenizer.save_pretrained(folder)
             settings |= {"add_bos_token": tokenizer.add_bos_token, "add_eos_token": True}  # for transformers 4

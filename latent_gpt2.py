@@ -753,10 +753,9 @@ def load_splits(cfg: Config, renderer: Renderer) -> tuple[Any, dict[str, Strips]
     is_gone = cfg.only_exports and not all(map(os.path.exists, cfg.train_data))
     if is_gone:
         say("notice: --train_data is gone, so any baselines and real words are those of --valid_data")
-    train, valid = splits.find(cfg, sample.prose(), (".txt",), trains=not is_gone)
-    return train and load_strips(train, renderer, cfg), {
-        name: load_strips(valid[name], renderer, cfg) for name in valid
-    }
+    train_split, valid_splits = splits.find(cfg, sample.prose(), (".txt",), trains=not is_gone)
+    train = train_split and load_strips(train_split, renderer, cfg)
+    return train, {name: load_strips(split, renderer, cfg) for name, split in valid_splits.items()}
 
 
 # ---------------------------------------------------------------- Saved models
