@@ -478,7 +478,7 @@ class Windows:
         facts = (
             f"{tokens:,} tokens, {found['unknown'] / tokens:.2%} out of vocabulary; the largest id is "
             f"{found['largest']:,}, in a vocabulary of {vocabulary:,}; cut into sequences of {self.size:,} tokens, "
-            f"with {(tokens - 1) % self.size:,} left over"
+            f"and the last {(tokens - 1) % self.size:,} tokens are not used"
         )
         if self.opening:
             facts += f"; each sequence opens with {tokenizer.decode(self.opening)} in place of its first token"

@@ -6,7 +6,8 @@ is small; then run each chunk again with a graph and push its part of that gradi
 the gradient of the full batch, in the memory of one chunk, for one more forward pass.
 Gao, Zhang, Han and Callan, 2021: https://arxiv.org/abs/2101.06983
 
-    python grad_cache.py --model_name_or_path sentence-transformers/all-MiniLM-L6-v2 --batch_size 32 --max_steps 20
+    python grad_cache.py --model_name_or_path sentence-transformers/all-MiniLM-L6-v2 --global_batch_size 32 \\
+        --max_steps 20
         # on the built-in sample, ndcg@10 rises from about 0.77 to 0.83
     torchrun --nproc_per_node=4 grad_cache.py --train_data pairs.jsonl --batch_size 4096 --chunk_sizes 256
 

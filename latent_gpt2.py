@@ -8,9 +8,9 @@ Stage 1 trains the layers around a frozen GPT-2, and stage 2 the GPT-2 with them
 Tai, Liao, Suglia and Vergari, 2024 (PIXAR): https://arxiv.org/abs/2401.03321
 
     python latent_gpt2.py --from_scratch --config_overrides n_layer=2,n_embd=96,n_head=4 --max_seq_length 32 \\
-        --pixels_per_patch 16 --dpi 126 --batch_size 8 --max_steps 1500
+        --pixels_per_patch 16 --dpi 126 --global_batch_size 8 --max_steps 1500
         # on the built-in sample, bits_per_char falls from about 104 to 2.3
-    python latent_gpt2.py --backbone_path out/latent_gpt2/final --prompt "Return the "
+    python latent_gpt2.py --model_name_or_path out/latent_gpt2/final --prompt "Return the "
 
 Shapes: B strips, T patches, P pixels of a patch, which has W columns of H pixels, D features of the head, K templates.
 """
@@ -68,7 +68,7 @@ class Config(common.Flags):
     render_path: str = flag("", "folder in which --font_file is looked up first")
     font_file: str = flag("", "a font's path or installed file name; by default Pillow's own")
     font_size: Annotated[float, 1, math.inf] = flag(8.0, "in points")
-    dpi: Size = flag(180, "pixels in 72 points")
+    dpi: Size = flag(180, "dots per inch; more gives larger letters")
     pixels_per_patch: Annotated[int, 2, 513] = flag(24, "height of the strip")
     patch_width: Annotated[int, 1, 4097] = flag(None, "by default patches are square")
     max_seq_length: Annotated[int, 2, 65_537] = flag(None, "patches in a strip; by default 529, or a saved model's")
@@ -82,7 +82,7 @@ class Config(common.Flags):
     global_batch_size: Size = flag(16, "strips in a step, over all ranks", "--batch_size")
     micro_batch_size: Size = flag(8, "strips in one forward pass of one rank, for gradient accumulation", "--sub_size")
     optim: Literal["AdamW", "adamw", "muon"] = flag(None, "by default muon for the column head, and else AdamW")
-    lr: float = flag(None, "peak learning rate; by default 1 / width, up to 0.01, for the column head, and else 1.5e-4")
+    lr: float = flag(None, "peak learning rate; by default about 1 / n_embd for the column head, and else 1.5e-4")
     beta1: Fraction = flag(0.9, "AdamW's first beta")
     beta2: Fraction = flag(0.95, "AdamW's second beta")
     weight_decay: float = flag(0.05, "weight decay of matrices; biases and norms have none", "--decay")
@@ -94,7 +94,7 @@ class Config(common.Flags):
     num_gpu_per_node: Size = flag(None, "checked against the launch")
     num_node: Size = flag(None, "checked against the launch")
 
-    prompt: str = flag(None, "do not train: continue this text with the saved model in --backbone_path")
+    prompt: str = flag(None, "do not train: continue this text with the model in --model_name_or_path")
     new_patches: Size = flag(96, "length of a continuation")
     temperature: Amount = flag(0.7, "of the column and mixture heads' samples; 0 is greedy")
 
@@ -739,8 +739,10 @@ def load_strips(split: splits.Split, renderer: Renderer, cfg: Config) -> Strips:
     """Report how the text was read, and refuse it if it cannot be drawn."""
     strips, most = Strips(split, renderer, cfg), 1 if split.is_part else cfg.max_missing_share
     lacking = strips.fraction(strips.missing)
-    named = "".join(f", {c!r} (x{strips.characters[c]:,})" for c in strips.missing[:10])
-    facts = f"{strips.characters.total():,} characters, of which the font cannot draw {lacking:.2%}{named}"
+    facts = f"{strips.characters.total():,} characters"
+    if strips.missing:
+        named = ", ".join(f"{c!r} x {strips.characters[c]:,}" for c in strips.missing[:10])
+        facts += f", of which the font cannot draw {100 * lacking:.2g}% ({named})"
     require(lacking <= most, f"{split.flag}: {facts}; give a new model a --font_file that has them")
     is_shaped = not cfg.monospace and strips.fraction(filter(needs_shaping, strips.characters)) > most
     require(features.check("raqm") or not is_shaped, f"{split.flag}: Pillow cannot shape this script; install FriBiDi")
@@ -1093,7 +1095,7 @@ def continue_prompt(cfg: Config) -> None:
     model, renderer, saved = load_for_generation(cfg)
     text = clean(cfg.prompt + "x")[:-1]  # a space at the end is part of the prompt
     missing = renderer.missing(set(renderer.visible(text)))
-    require(not missing, f"--prompt: the model's font lacks {sorted(missing)}; leave those out")
+    require(not missing, f"--prompt: the font lacks {sorted(missing)}; leave those out, or train with a --font_file")
     prompt = prompt_patches(renderer, text)
     room = saved.strip - len(prompt)
     require(room > 0, f"--prompt takes {len(prompt):,} patches, and the model knows {saved.strip}; shorten it")
@@ -1105,7 +1107,7 @@ def continue_prompt(cfg: Config) -> None:
         say(text + reader.read(written.numpy(), cut_end=True))
     if room < cfg.new_patches:
         say(f"notice: it stopped after {room:,} new patches, at the end of the model's strip of {saved.strip:,}")
-    say(f"the picture is in {path}, and in parts.png beside it with the prompt set apart")
+    say(f"the picture is in {path}, and parts.png beside it shows the prompt and the continuation separately")
 
 
 if __name__ == "__main__":

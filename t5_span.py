@@ -6,9 +6,9 @@ is sized to fill the source exactly, and packed text needs no padding. A supervi
 target, such as a question and its answer, and is trained on as it is.
 Raffel et al., 2020, section 3.3.4: https://arxiv.org/abs/1910.10683
 
-    python t5_span.py --model_name t5-small --source_max_token_len 128 --global_batch_size 8 --max_steps 20
+    python t5_span.py --model_name_or_path t5-small --source_max_token_len 128 --global_batch_size 8 --max_steps 20
         # on the built-in sample, valid_loss falls from about 3.3 to 2.8
-    python t5_span.py --gpus 4 --strategy fsdp --model_name google/mt5-large --train_data corpus.txt
+    python t5_span.py --gpus 4 --strategy fsdp --model_name_or_path google/mt5-large --train_data corpus.txt
 
 Shapes: B examples, S source tokens, T target tokens, N target tokens of several, D model width, V vocabulary.
 """
@@ -427,6 +427,8 @@ def row_record(row: Row) -> Record:
         if target := row.checked("target", answers[0]).strip():  # of several right answers, the first
             return str(source), target
     is_document = "text" in named if named else row.sources("text") or not row.sources("target")
+    cure = "for pairs give --fields source=COLUMN target=COLUMN, or for plain text --fields text=COLUMN"
+    require(row.sources("text") or not is_document, f"{row.where}: has the columns {list(row.cells)[:10]}; {cure}")
     text = row.text("text").strip() if is_document else ""
     row.columns.skipped += not text
     return text, ""

@@ -93,7 +93,7 @@ class Columns:
                 width = None if is_tsv else len(first)  # in a CSV file, a comma may lack its quoting
                 return readers.table_rows(itertools.chain(rows, cells), default_header[:width])
         problem = f"no header names any of {self.named or [*self.roles]}, and the file begins {beginning[:200]!r}"
-        fail(f"{path}:1: {problem}; name its columns with --fields, as in {[*self.roles][0]}=COLUMN, or add a header")
+        fail(f"{path}:1: {problem}; add a header, or give --fields NAME=COLUMN for each of {[*self.roles]} that it has")
 
 
 def _find_header(top: list[str], names: str, separators: str) -> tuple[int, str] | None:

@@ -124,13 +124,15 @@ class Log:
         if start is not None and scores:
             best = min(scores.values()) if mode == "min" else max(scores.values())
             if not exports.metric.is_better(best, start):
-                line += f"; no step beat the start, where {name} was {start:.4g}: the best since is {best:.4g}"
+                line += (
+                    f"; no step beat the start: {name} was {start:.4g} before training, and at best {best:.4g} after"
+                )
         say(line)
 
 
 def _announce(cfg: Flags, world: World, steps: int, sizes: list[int]) -> None:
     batch, precision, examples = cfg.global_batch_size, str(world.dtype).removeprefix("torch."), sum(sizes)
-    length = f"{steps:,} steps, {examples:,} examples ({steps * batch / max(1, examples):.3g} epochs)"
+    length = f"{steps:,} steps, which make {steps * batch / max(1, examples):.3g} epochs of {examples:,} examples"
     say(f"{world.size} x {world.device.type}, {precision}, global batch {batch:,}, {length}")
     for path, weight, size in zip(cfg.train_data, cfg.train_weights, sizes, strict=False):
         require(size, f"--train_weights: {path} is too short for one example; leave it out, with its weight")

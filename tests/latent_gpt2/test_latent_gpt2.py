@@ -69,9 +69,9 @@ def test_strips_join_into_the_whole_corpus(seed, tmp_path):
 def test_missing_characters_and_fonts(tmp_path, refusal, capsys):
     (tmp_path / "a.txt").write_text("plain words " * 50 + "中", "utf-8")
     assert "中" not in strips(tmp_path / "a.txt").alphabet
-    assert "'中' (x1)" in capsys.readouterr().out
+    assert "'中' x 1" in capsys.readouterr().out
     (tmp_path / "b.txt").write_text("中文 text", "utf-8")
-    assert "'文' (x1)" in refusal(strips, tmp_path / "b.txt")
+    assert "'文' x 1" in refusal(strips, tmp_path / "b.txt")
     assert "--font_file" in refusal(renderer, font_file="NoSuchFont.ttf")
 
 

@@ -158,7 +158,7 @@ def test_the_last_line_says_when_no_step_beat_the_start(job, tmp_path):
     last = job.run(tmp_path, "--lr 0 --max_steps 2").out.splitlines()[-1]
     name = "ndcg@10" if job.name == "grad_cache" else "valid_loss"
     score = f"{metrics(tmp_path, name)[0][name]:.4g}"
-    assert f"no step beat the start, where {name} was {score}: the best since is {score}" in last
+    assert f"no step beat the start: {name} was {score} before training, and at best {score} after" in last
 
 
 def test_with_no_checkpoint_nothing_is_exported_and_derived_settings_are_derived_again(assets, tmp_path):

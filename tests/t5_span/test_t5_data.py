@@ -34,6 +34,11 @@ def test_tables(read, refusal):
     assert "--fields text=" in refusal(read, "d.csv", "text,target\nthe cat,1\n")
 
 
+def test_rows_with_other_names_are_told_of_both_kinds_of_example(read, refusal):
+    line = refusal(read, "a.jsonl", [{"context": "the cat", "question": "dog"}])
+    assert "['context', 'question']" in line and "source=COLUMN target=COLUMN" in line and "text=COLUMN" in line
+
+
 def test_a_table_is_never_plain_text(read, refusal):
     assert read("a.csv", "My export\nid,text\n1,the cat\n").texts == [("the cat",)]
     assert "--fields" in refusal(read, "b.csv", "Review ID,Review Text\n1,the cat\n")
