@@ -247,6 +247,7 @@ def batch_backward(wrapped: Any, batches: list[Batch], dropouts: Any, count: int
     is_sharded = isinstance(wrapped, FSDPModule)
     total_loss, total_aux_loss, total_dropped = batches[0].weights.new_zeros(3)
     module = wrapped if is_sharded else wrapped.module
+    # Stock DDP averages over ranks, but that of `common.replicate` sums.
     scale = (module.world.size if is_sharded else 1) / count  # FSDP averages over ranks, and we need the sum
     for batch in batches:
         token_weight = scaler.scale(batch.weights / count)[:, None, None]
@@ -270,8 +271,9 @@ def batch_backward(wrapped: Any, batches: list[Batch], dropouts: Any, count: int
 def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
     cfg = stored_flags.restore(common.parse_flags(Config, __doc__))
-    stored_flags.remember(cfg)
+    stored_flags.remember(cfg)  # in run.json, from which --resume restores them
     source = open_source(cfg)
+    # `valid[""]` is all validation data, and other keys name its parts. A run that only exports may have no `train`.
     train, valid, lambada = load_splits(cfg, source)
     steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
 

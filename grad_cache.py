@@ -220,8 +220,9 @@ def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
     cfg = stored_flags.restore(common.parse_flags(Config, __doc__))
     check_flags(cfg)
-    stored_flags.remember(cfg)
+    stored_flags.remember(cfg)  # in run.json, from which --resume restores them
     source = open_source(cfg)  # a sentence-transformers model brings its pooling, prompts and length
+    # `valid[""]` is all validation data, and other keys name its parts. A run that only exports may have no `train`.
     train, valid = load_splits(cfg, source)
 
     world, stop = common.join_ranks(cfg.precision, tf32=False), common.StopFlag()  # TF32 would round the scores
@@ -827,7 +828,8 @@ def export(model: Any, source: Source, cfg: Config, exports: Exports, name: str,
         encoder = merge_lora(model, source, folder / "adapter") if cfg.lora_rank else model
         source.export(encoder, folder, {k: w for k, w in encoder.state_dict().items() if "dense_layers." not in k})
         tokenizer = source.tokenizer
-        settings = {"padding_side": "right", "pad_token": tokenizer.pad_token}  # on the left, it would move token 0
+        # Left padding would move the first token.
+        settings = {"padding_side": "right", "pad_token": tokenizer.pad_token}
         if not source.tokenizer_files:
             tokenizer.save_pretrained(folder)
             settings |= {"add_bos_token": tokenizer.add_bos_token, "add_eos_token": True}  # for transformers 4

@@ -82,7 +82,7 @@ class Config(common.Flags):
     global_batch_size: Size = flag(16, "strips in a step, over all ranks", "--batch_size")
     micro_batch_size: Size = flag(8, "strips in one forward pass of one rank, for gradient accumulation", "--sub_size")
     optim: Literal["AdamW", "adamw", "muon"] = flag(None, "by default muon for the column head, and else AdamW")
-    lr: float = flag(None, "peak learning rate; by default about 1 / n_embd for the column head, and else 1.5e-4")
+    lr: float = flag(None, "peak learning rate; by default 1 / width of the trained layers (column head), or 1.5e-4")
     beta1: Fraction = flag(0.9, "AdamW's first beta")
     beta2: Fraction = flag(0.95, "AdamW's second beta")
     weight_decay: float = flag(0.05, "weight decay of matrices; biases and norms have none", "--decay")
@@ -253,6 +253,7 @@ class Batch(NamedTuple):
 
 def batch_backward(wrapped: Any, batches: list[Batch], count: int, cfg: Config, world: World, scaler: Any) -> Tensor:
     """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of that loss."""
+    # Stock DDP averages over ranks, but that of `common.replicate` sums.
     wrapped.zero_grad(set_to_none=False)
     total = torch.zeros((), device=world.device)
     for batch in batches:
@@ -278,10 +279,11 @@ def main() -> None:
     # The data comes first, so that no rank times out while another prepares it.
     cfg = stored_flags.restore(cfg)
     check_flags(cfg)
-    stored_flags.remember(cfg)
+    stored_flags.remember(cfg)  # in run.json, from which --resume restores them
     saved = adopt_saved_model(cfg)  # the weights, font and geometry of an earlier stage, if there is one
     renderer = build_renderer(cfg, saved)
     source = open_source(cfg) if cfg.stage else None
+    # `valid[""]` is all validation data, and other keys name its parts. A run that only exports may have no `train`.
     train, valid = load_splits(cfg, renderer)
     settle_defaults(cfg, source, train)
 
@@ -289,7 +291,8 @@ def main() -> None:
     stop, checkpoints = common.StopFlag(), open_checkpoints(cfg, renderer, train)
     metric = Metric("valid_loss", "min", valid[""].digest) if valid else Metric("avg_train_loss", "min", None)
     exports = Exports(cfg.output_dir, metric, checkpoints.progress)
-    alphabet = remember_alphabet(checkpoints.progress, saved, train)
+    alphabet = remember_alphabet(checkpoints.progress, saved, train)  # an export needs it to read pictures as text
+    # Checkpoints hold `progress`, so this list outlasts a resume.
     recent_losses = checkpoints.progress.setdefault("recent_losses", [])  # without validation, these choose best/
 
     model = model_for_training(cfg, source, saved, train, world)  # a LatentGPT2, or in stage 0 an Autoencoder
@@ -742,8 +745,8 @@ def load_strips(split: splits.Split, renderer: Renderer, cfg: Config) -> Strips:
     facts = f"{strips.characters.total():,} characters"
     if strips.missing:
         named = ", ".join(f"{c!r} x {strips.characters[c]:,}" for c in strips.missing[:10])
-        facts += f", of which the font cannot draw {100 * lacking:.2g}% ({named})"
-    require(lacking <= most, f"{split.flag}: {facts}; give a new model a --font_file that has them")
+        facts += f", of which the font cannot draw {named} (in all {lacking:.3%})"
+    require(lacking <= most, f"{split.flag}: {facts}; add a --font_file that has them (a saved model keeps its font)")
     is_shaped = not cfg.monospace and strips.fraction(filter(needs_shaping, strips.characters)) > most
     require(features.check("raqm") or not is_shaped, f"{split.flag}: Pillow cannot shape this script; install FriBiDi")
     strips.report(f"{facts}; cut into strips of {strips.length} patches", repr(strips.record(0).text[:200]))
@@ -1085,7 +1088,8 @@ def prompt_patches(renderer: Renderer, text: str) -> Tensor:
 def load_for_generation(cfg: Config) -> tuple[Any, Renderer, Saved]:
     """The saved model in --backbone_path, on the device."""
     saved = adopt_saved_model(cfg)
-    require(saved.stage, f"{cfg.model_name_or_path} is no pixel model; give a folder of stage 1 or 2, as in RUN/final")
+    problem = f"{cfg.model_name_or_path} does not exist, or is no pixel model"
+    require(saved.stage, f"{problem}; give the folder `final` in the --output_dir of a training run")
     renderer = build_renderer(cfg, saved)
     return build_model(cfg, open_source(cfg), saved).eval().to(common.pick_device()), renderer, saved
 

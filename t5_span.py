@@ -223,6 +223,7 @@ def batch_backward(wrapped: Any, batches: list[Batch], world: World) -> Tensor:
     """Put the gradient of the global batch's mean loss in `.grad`. Returns this rank's part of that loss."""
     wrapped.zero_grad(set_to_none=False)
     is_sharded, count = isinstance(wrapped, FSDPModule), batches[0].global_count
+    # Stock DDP averages over ranks, but that of `common.replicate` sums.
     scale = (world.size if is_sharded else 1) / count  # FSDP averages over ranks, and we need the sum
     total = torch.zeros((), device=world.device)
     for batch in batches:
@@ -240,11 +241,12 @@ def batch_backward(wrapped: Any, batches: list[Batch], world: World) -> Tensor:
 def main() -> None:
     cfg = stored_flags.restore(common.parse_flags(Config, __doc__))
     check_flags(cfg)
-    stored_flags.remember(cfg)
+    stored_flags.remember(cfg)  # in run.json, from which --resume restores them
     if (cfg.gpus or 1) > 1 and "RANK" not in os.environ:
         launch(cfg.gpus or 1)  # starts this script once for each rank, and waits for those
     # The data comes first, so that no rank times out while another prepares it.
     source = open_source(cfg)
+    # `valid[""]` is all validation data, and other keys name its parts. A run that only exports may have no `train`.
     train, valid = load_splits(cfg, source)
     steps = math.ceil(cfg.max_epochs * len(train) / cfg.global_batch_size) if cfg.max_steps is None else cfg.max_steps
 
@@ -254,7 +256,7 @@ def main() -> None:
     metric = pick_metric(cfg, valid.get(""))
     exports = Exports(cfg.output_dir, metric, checkpoints.progress)
     ranking = restored_ranking(metric, checkpoints.progress)  # each epoch's score, for --patience and --save_top_k
-    epoch_losses = checkpoints.progress.setdefault("epoch_losses", [])  # of the epoch under way
+    epoch_losses = checkpoints.progress.setdefault("epoch_losses", [])  # of this epoch; checkpoints hold `progress`
 
     model = build_model(cfg, source, world)
     wrapped = wrap(model, cfg, world)  # Seq2SeqLoss, inside DDP or FSDP
@@ -308,7 +310,7 @@ def main() -> None:
         if epoch_ended:
             epoch_losses.clear()
             if metric.name in scores:
-                ranking[epoch] = scores[metric.name] * (1 if metric.mode == "min" else -1)
+                ranking[epoch] = scores[metric.name] * (1 if metric.mode == "min" else -1)  # the lowest is best
             if cfg.save_top_k == -1 or epoch in best_first(ranking)[: cfg.save_top_k]:
                 export(model, source, exports, f"epochs/epoch_{epoch:04d}", step)
                 remove_outranked(ranking, cfg)

@@ -15,8 +15,9 @@ MAX_TOKENS = 512  # of a pair
 
 class Reranker:
     def __init__(self, name: str, world: World) -> None:
-        source = models.Source(common.Flags(name), "--reranker")
-        config, cure = source.config, "give a cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2"
+        cure = "give a cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2"
+        source = models.Source(common.Flags(name), "--reranker", cure)
+        config = source.config
         is_reranker = "ForSequenceClassification" in str(config.architectures) and config.num_labels == 1
         require(is_reranker, f"{source.label} does not give a pair one score; {cure}")
         require(not hasattr(config, "auto_map"), f"{source.label} needs code of its own; {cure}")

@@ -157,7 +157,7 @@ def survey(task: Task) -> dict[str, str]:
         size += 1
         if is_left_out(task, name):
             namesakes.add(name)
-    say(f"{len(task.queries):,} distinct queries, and {size:,} passages to search")
+    say(f"{len(task.queries):,} different queries with marked passages, and {size:,} passages to search")
     if empty := sum(not text for text in task.queries.values()):
         say(f"notice: {empty:,} queries have no text")
     if lacking := len(wanted) - len(relevant):

@@ -40,9 +40,10 @@ class Cache:
                     update_json(scratch / "about.json", about)
         with or_fail((OSError, ValueError, KeyError), f"the cache {folder} is damaged", "delete it"):
             about = read_json(folder / "about.json")
-            self.offsets = _mapped(folder / "offsets", np.int64, about["offsets"])
-            self.values = _mapped(folder / "values", dtype, about["values"])
-        self.split, self.columns, self.sizes, self.digest = split, about["columns"], about["sizes"], about["values"]
+            self.offsets = _mapped(folder / "offsets", np.int64, about["digests"]["offsets"])
+            self.values = _mapped(folder / "values", dtype, about["digests"]["values"])
+        self.split, self.sizes, self.digest = split, about["sizes"], about["digests"]["values"]
+        self.columns_report: str = about["columns"]
         self.counts: Any = Counter(about["counts"])
 
     def thin_out(self) -> None:
@@ -57,7 +58,7 @@ class Cache:
         files = self.split.files
         more = f" and {len(files) - 3:,} more" if files[3:] else ""
         say(f"{self.split.flag}: {', '.join(map(str, files[:3]))}{more}: {facts}")
-        say(f"{self.columns}\n  start of the first example: {example}")
+        say(f"{self.columns_report}\n  start of the first example: {example}")
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -67,7 +68,7 @@ class Cache:
 
 
 def _write(folder: Path, sources: Iterable[Iterable], dtype: Any) -> Json:
-    """Returns the number of arrays of each source, and under each file's name its digest."""
+    """Returns the number of arrays of each source, and the digests of the two files."""
     end, sizes = 0, []
     with (folder / "values").open("wb") as values, (folder / "offsets").open("wb") as offsets:
         offsets.write(np.int64(end).tobytes())
@@ -78,7 +79,8 @@ def _write(folder: Path, sources: Iterable[Iterable], dtype: Any) -> Json:
                 sizes[-1] += 1
                 values.write(np.asarray(array, dtype).tobytes())
                 offsets.write(np.int64(end).tobytes())
-    return {"format": FORMAT, "sizes": sizes} | {name: file_digest([folder / name]) for name in ("values", "offsets")}
+    digests = {name: file_digest([folder / name]) for name in ("values", "offsets")}
+    return {"format": FORMAT, "sizes": sizes, "digests": digests}
 
 
 def _mapped(path: Path, dtype: Any, digest: str) -> np.ndarray:

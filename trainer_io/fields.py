@@ -69,12 +69,12 @@ class Columns:
     def report(self) -> str:
         """For start-up: the columns behind each role, and what was left out."""
         by_role = self.used | {"ignored": self.found.difference(self.named, *self.used.values())}
-        facts = [f"{role} {sorted(names)}" for role, names in by_role.items() if names] or ["none in this kind of file"]
+        facts = [f"{role} {sorted(names)}" for role, names in by_role.items() if names]
         if self.skipped:
             facts.append(f"skipped {self.skipped:,} empty rows or title lines")
         if self.headerless:
             facts.append(f"tables with no header: {self.headerless:,}; their columns are taken as {[*self.roles]}")
-        return "  columns: " + "; ".join(facts)
+        return "  columns: " + "; ".join(facts) if facts else "  this is not a table, so all of it is read"
 
     def _table_rows(self, path: Path, default_header: list[str] | None) -> readers.Rows:
         names = "|".join([*self.roles.values(), *map(re.escape, self.named)])
@@ -93,7 +93,8 @@ class Columns:
                 width = None if is_tsv else len(first)  # in a CSV file, a comma may lack its quoting
                 return readers.table_rows(itertools.chain(rows, cells), default_header[:width])
         problem = f"no header names any of {self.named or [*self.roles]}, and the file begins {beginning[:200]!r}"
-        fail(f"{path}:1: {problem}; add a header, or give --fields NAME=COLUMN for each of {[*self.roles]} that it has")
+        choices = ", ".join(f"{role}=COLUMN" for role in self.roles)
+        fail(f"{path}:1: {problem}; add a header, or give --fields what applies of: {choices}")
 
 
 def _find_header(top: list[str], names: str, separators: str) -> tuple[int, str] | None:

@@ -43,7 +43,8 @@ def _files_at(name: str, flag_name: str, suffixes: Sequence[str], held_out: set[
     path = Path(name).expanduser()
     require(path.is_file() or path.is_dir(), f"{flag_name}: {path} does not exist, or is neither a file nor a folder")
     if (path / "dataset_dict.json").exists():
-        return _of_split({part: _SPLITS.get(part.name, "other") for part in sorted(path.iterdir())}, flag_name, path)
+        parts = filter(Path.is_dir, sorted(path.iterdir()))
+        return _of_split({part: _SPLITS.get(part.name, "other") for part in parts}, flag_name, path)
     if path.is_file() or (path / "state.json").exists():
         return [path]
     inside = [file for file in sorted(path.glob("[!.]*")) if file.is_file() and not _ABOUT_DATA.match(file.name)]

@@ -15,13 +15,15 @@ from torch import Tensor, nn
 from common import Flags, Json, evaluating, fail, or_fail, require, say
 from trainer_io import disk
 
+WHAT_TO_NAME = "give a name on the hub, or a complete model folder, such as the `final` of an earlier run"
+
 
 class Source:
     """The model that a run starts from. It keeps what an export gives back: tokenizer files and dropout rates."""
 
-    def __init__(self, cfg: Flags, flag_name: str = "--model_name_or_path") -> None:
+    def __init__(self, cfg: Flags, flag_name: str = "--model_name_or_path", cure: str = WHAT_TO_NAME) -> None:
         self.cfg, self.name, self.overrides = cfg, cfg.model_name_or_path, _parse_overrides(cfg.config_overrides)
-        self.label = f"{flag_name} {self.name}"  # for messages
+        self.label, self.cure = f"{flag_name} {self.name}", cure  # for messages
         self.tokenizer: Any = None
         self.tokenizer_files: dict[str, bytes] = {}  # saved anew, a tokenizer no longer loads in older libraries
         self.generation_config: Any = None
@@ -43,11 +45,12 @@ class Source:
 
     def loading(self) -> Any:
         """The hub, the config and the weights each fail in their own way."""
-        kind = "a folder" if Path(self.name).is_dir() else "no folder"  # a folder hides that name on the hub
-        problem = f"{self.label}, which is {kind} here, does not load"
+        # A folder hides that name on the hub.
+        kind = "is a folder here, and" if Path(self.name).is_dir() else "is no folder here, and as a name on the hub"
+        problem = f"{self.label} {kind} does not load"
         if self.overrides:
             return or_fail(Exception, f"{problem} with these --config_overrides", "another shape needs --from_scratch")
-        return or_fail(Exception, problem, "give a name on the hub, or a complete model folder, such as RUN/final")
+        return or_fail(Exception, problem, self.cure)
 
     def load_tokenizer(self) -> Any:
         with self.loading():
@@ -117,7 +120,7 @@ class Source:
                 fail(f"{self.name} is no stock {type(model).__name__}: it lacks {missing[:2]}")
             say(f"notice: {len(missing)} weights are not in the model's files and start at random: {missing[:3]}")
         if unused := sorted(report["unexpected_keys"]):
-            say(f"notice: {len(unused)} weights of the model's files are not trained or exported: {unused[:3]}")
+            say(f"notice: this task has no use for {len(unused)} saved weights, such as {unused[:3]}, and drops them")
         return model
 
     @contextmanager

@@ -18,6 +18,7 @@ MAX_PACKED_ARRAY = 256_000_000  # characters that a compressed JSON array may un
 TABLES = (".csv", ".tsv")
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", *TABLES)
 _COMPRESSORS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "pyarrow"}  # the module that unpacks each
+_ONE_ENCODING = "save all data files as UTF-8, or give the one --encoding that they share, such as cp1252 or utf-16"
 
 Rows = Iterator[tuple[str, Any]]
 
@@ -46,7 +47,7 @@ def _open_text(path: Path, encoding: str) -> Iterator[Any]:
         problem = f"{path}: is UTF-8, but --encoding {encoding} holds for every file"
         require(not telling or re.search("[\ud800-\udfff]", telling), f"{problem}; save them all as UTF-8")
     name = _COMPRESSORS.get(path.suffix.lower(), "io")
-    with or_fail(Exception, f"{path}: cannot be read"), or_fail(UnicodeError, str(path), "name its --encoding"):
+    with or_fail(Exception, f"{path}: cannot be read"), or_fail(UnicodeError, str(path), _ONE_ENCODING):
         module = importlib.import_module(name)
         raw = module.input_stream(path, "zstd") if name == "pyarrow" else module.open(path, "rb")
         with io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
@@ -65,8 +66,7 @@ def read_lines(path: Path, encoding: str) -> Rows:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
             where, line = f"{path}:{number}", line.removeprefix("\ufeff")
             if re.search("[\0\ud800-\udfff]", line):
-                cure = "give the --encoding of all files, such as cp1252 or utf-16, or unpack it if it is an archive"
-                fail(f"{where}: holds a NUL, or bytes that are not {encoding}; {cure}")
+                fail(f"{where}: holds a NUL, or bytes that are not {encoding}; {_ONE_ENCODING}. Unpack an archive")
             if len(line) >= MAX_LINE - 1:
                 fail(f"{where}: the line is over the limit of {MAX_LINE:,} characters; split it")
             is_empty = is_empty and not line.strip()

@@ -86,7 +86,7 @@ def test_a_dataset_dict_gives_the_split_and_ignores_others(tmp_path, refusal):
     paths = folder_of(tmp_path, "dataset_dict.json")
     for name in ("test", "unsupervised"):
         (tmp_path / name).mkdir()
-    assert "no such split, only ['dataset_dict.json', 'test', " in refusal(data_files, paths, "--train_data")
+    assert "no such split, only ['test', 'unsupervised']" in refusal(data_files, paths, "--train_data")
     assert names_of(data_files(paths, "--valid_data")) == "test"
     for name, flag in (("train", "--train_data"), ("validation", "--valid_data")):
         (tmp_path / name).mkdir()
