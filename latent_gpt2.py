@@ -82,7 +82,7 @@ class Config(common.Flags):
     global_batch_size: Size = flag(16, "strips in a step, over all ranks", "--batch_size")
     micro_batch_size: Size = flag(8, "strips in one forward pass of one rank, for gradient accumulation", "--sub_size")
     optim: Literal["AdamW", "adamw", "muon"] = flag(None, "by default muon for the column head, and else AdamW")
-    lr: float = flag(None, "peak learning rate; by default 1 / width of the trained layers (column head), or 1.5e-4")
+    lr: float = flag(None, "peak learning rate; by default 0.004 to 0.01 for a new column head, and 1.5e-4 for others")
     beta1: Fraction = flag(0.9, "AdamW's first beta")
     beta2: Fraction = flag(0.95, "AdamW's second beta")
     weight_decay: float = flag(0.05, "weight decay of matrices; biases and norms have none", "--decay")
@@ -285,7 +285,7 @@ def main() -> None:
     source = open_source(cfg) if cfg.stage else None
     # `valid[""]` is all validation data, and other keys name its parts. A run that only exports may have no `train`.
     train, valid = load_splits(cfg, renderer)
-    settle_defaults(cfg, source, train)
+    settle_defaults(cfg, source, saved, train)
 
     world = common.join_ranks(cfg.precision, tf32=cfg.head != "mixture")  # TF32 would blur that head's sums
     stop, checkpoints = common.StopFlag(), open_checkpoints(cfg, renderer, train)
@@ -898,12 +898,13 @@ def open_source(cfg: Config) -> models.Source:
     return source
 
 
-def settle_defaults(cfg: Config, source: Any, train: Strips) -> None:
+def settle_defaults(cfg: Config, source: Any, saved: Saved, train: Strips) -> None:
     """The optimiser and the learning rate that suit the head, and enough templates for the alphabet."""
     has_columns = source and cfg.head == "columns"
     cfg.optim = cfg.optim or ("muon" if has_columns else "AdamW")
-    if cfg.lr is None and has_columns:  # by the width of what is trained, which in stage 1 is the head
-        width = source.config.n_embd if cfg.stage == 2 else min(source.config.n_embd, ColumnHead.MAX_FEATURES)
+    if cfg.lr is None and has_columns:  # by the width of what has most to learn, which is the head until it is trained
+        is_head_trained = cfg.stage == 2 and "head" in saved.flags
+        width = source.config.n_embd if is_head_trained else min(source.config.n_embd, ColumnHead.MAX_FEATURES)
         cfg.lr = min(0.01, 1 / width)
     elif cfg.lr is None:
         cfg.lr = 1.5e-4

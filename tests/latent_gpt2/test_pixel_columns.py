@@ -127,7 +127,7 @@ def test_the_defaults_write_what_was_learned_and_score_it_on_the_way(trained, tm
         ({}, 96, ("columns", "muon", 0.01)),
         ({"head": "columns"}, 256, ("columns", "muon", 1 / 256)),
         ({"stage": 1}, 768, ("columns", "muon", 1 / 256)),
-        ({}, 768, ("columns", "muon", 1 / 768)),
+        ({}, 768, ("columns", "muon", 1 / 256)),
         ({"optim": "AdamW", "lr": 1.5e-4}, 768, ("columns", "AdamW", 1.5e-4)),
         ({"lr": 0.0}, 96, ("columns", "muon", 0)),
         ({"head": "plain"}, 96, ("plain", "AdamW", 1.5e-4)),
@@ -137,8 +137,14 @@ def test_the_defaults_write_what_was_learned_and_score_it_on_the_way(trained, tm
 def test_the_optimiser_and_learning_rate_suit_the_head(flags, width, expected, assets):
     cfg = pixels.Config(str(assets / "gpt2"), config_overrides=f"n_embd={width}", **flags)
     pixels.adopt_saved_model(cfg)
-    pixels.settle_defaults(cfg, pixels.open_source(cfg) if cfg.stage else None, None)
+    pixels.settle_defaults(cfg, pixels.open_source(cfg) if cfg.stage else None, pixels.Saved(), None)
     assert (cfg.head, cfg.optim, cfg.lr) == expected
+
+
+def test_stage_2_goes_on_from_a_trained_head_with_a_learning_rate_that_suits_the_backbone(assets):
+    cfg = pixels.Config(str(assets / "gpt2"), config_overrides="n_embd=768", head="columns", max_seq_length=8)
+    pixels.settle_defaults(cfg, pixels.open_source(cfg), pixels.Saved(stage=1, flags={"head": "columns"}), None)
+    assert cfg.lr == 1 / 768
 
 
 def test_writing_is_scored_without_validation_data(trained, assets, tmp_path):
