@@ -36,7 +36,7 @@ class Cache:
                 with atomic_folder(folder) as scratch:
                     about = _write(scratch, arrays, dtype) | {"counts": counts, "columns": columns.report()}
                     if split.needs_all_fields:
-                        columns.require_used()
+                        columns.require_used(split.flag)
                     update_json(scratch / "about.json", about)
         with or_fail((OSError, ValueError, KeyError), f"the cache {folder} is damaged", "delete it"):
             about = read_json(folder / "about.json")

@@ -61,10 +61,10 @@ class Columns:
             else:
                 self.skipped += 1
 
-    def require_used(self) -> None:
+    def require_used(self, data: str = "the data") -> None:
         """After the training data: a misspelt entry of --fields must not pass unnoticed."""
         for role, value in self.entries:
-            require(value in self.used[role], f"--fields {role}={value}: no row has that column; check its name")
+            require(value in self.used[role], f"--fields {role}={value}: no row of {data} has that column")
 
     def report(self) -> str:
         """For start-up: the columns behind each role, and what was left out."""
@@ -93,8 +93,8 @@ class Columns:
                 width = None if is_tsv else len(first)  # in a CSV file, a comma may lack its quoting
                 return readers.table_rows(itertools.chain(rows, cells), default_header[:width])
         problem = f"no header names any of {self.named or [*self.roles]}, and the file begins {beginning[:200]!r}"
-        choices = ", ".join(f"{role}=COLUMN" for role in self.roles)
-        fail(f"{path}:1: {problem}; add a header, or give --fields what applies of: {choices}")
+        choices = " ".join(f"{role}=COLUMN" for role in self.roles)
+        fail(f"{path}:1: {problem}; add a header, or name the columns that you have, as in --fields {choices}")
 
 
 def _find_header(top: list[str], names: str, separators: str) -> tuple[int, str] | None:

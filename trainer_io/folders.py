@@ -31,7 +31,8 @@ def data_files(
     folders = {Path(path).expanduser() for path in paths}.difference(named)
     chosen = set(files)
     if left_out := sorted({*named, *(file for folder in folders for file in folder.glob("[!.]*"))} - chosen):
-        say(f"notice: {flag_name} leaves out {len(left_out)} of another flag, split or kind: {_names(left_out)}")
+        reasons = "subfolders, files of another split and other kinds of file are not read"
+        say(f"notice: {flag_name} leaves out {len(left_out)} in all, {_names(left_out)}, since {reasons}")
     for file in files:
         require(os.access(file, os.R_OK), f"{flag_name}: {file} may not be read; change its permissions")
         is_twin = uncompressed(file) != file and uncompressed(file) in chosen
@@ -50,7 +51,7 @@ def _files_at(name: str, flag_name: str, suffixes: Sequence[str], held_out: set[
     inside = [file for file in sorted(path.glob("[!.]*")) if file.is_file() and not _ABOUT_DATA.match(file.name)]
     known = (*suffixes, *ROW_SUFFIXES)
     files = [file for file in inside if suffix(file) in known] or [f for f in inside if holds_rows(f, "utf-8")]
-    cure = f"name its files, or a subfolder, such as {path / 'data'} of a data set from the hub"
+    cure = "subfolders are not searched, so name those, or the files themselves"
     require(files, f"{flag_name}: {path} holds no file of the kinds {' '.join(known)}; {cure}")
     splits = _splits(files)
     kept = {file: split for file, split in splits.items() if uncompressed(file.resolve()) not in held_out}

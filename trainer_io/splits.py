@@ -10,7 +10,7 @@ from typing import NamedTuple
 from common import Flags, Json, require, say
 from trainer_io import sample
 from trainer_io.folders import data_files
-from trainer_io.readers import uncompressed
+from trainer_io.readers import holds_rows, uncompressed
 
 MAX_NAMED_SETS = 16  # past this many paths, those whose names differ only in numbers are shards of one set
 
@@ -38,7 +38,9 @@ def find(cfg: Flags, sample_rows: Iterable, suffixes: Sequence[str], trains: boo
         return None, valid
     files = data_files(train_paths, "--train_data", suffixes, valid_paths)
     sources = _weighted_sources(cfg.train_data, cfg.train_weights, files) if cfg.train_weights else [files]
-    return Split("--train_data", sources, needs_all_fields=bool(cfg.train_data)), valid
+    # Beside plain text, --fields may be meant for the validation data alone.
+    needs_all_fields = bool(cfg.fields and cfg.train_data) and (not valid or any(holds_rows(f, "utf-8") for f in files))
+    return Split("--train_data", sources, needs_all_fields=needs_all_fields), valid
 
 
 def _weighted_sources(paths: list[str], weights: list[float], files: list[Path]) -> list[list[Path]]:

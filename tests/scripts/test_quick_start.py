@@ -134,7 +134,7 @@ def test_rows_in_a_folder_stay_documents_and_their_validation_split_stays_out(pr
         (b"a", [], "too little text"),
         ("café au lait".encode("cp1252"), [], "--encoding"),
         (b'{"body": "a row"}\n', [], "--fields"),
-        (b"some text", ["--fields", "text=body"], "no row has that column"),
+        (b"some text", ["--fields", "text=body"], "no row of the data has that column"),
         (b"some text", ["--encoding", "nonsense"], "--encoding"),
         (b"some text", ["--vocab_size", "256"], "--vocab_size"),
         (b"some text", ["--block_size", "0"], "--block_size"),

@@ -156,3 +156,11 @@ def test_the_report_says_how_the_data_was_read_also_from_a_cache_and_on_a_resume
     assert "content" in report[1] and report[1].endswith("ignored ['id']") and "red cat" in report[2]
     cut = {"grad_cache": "0.0% of queries and 50.0% of passages", "t5": "4 sources and 0 targets are truncated"}
     assert cut.get(job.name, "") in report[0]
+
+
+@pytest.mark.parametrize("job", ["gpt2", "t5", "pixels"], indirect=True)
+def test_beside_plain_text_fields_may_be_for_the_validation_rows_alone(job, tmp_path):
+    rows = tiny.write_rows(tmp_path / "a.jsonl", [{"body": text} for text in tiny.sentences(20, 0)])
+    flags = "--max_steps 0 --fields text=body"
+    assert "text ['body']" in job.run(tmp_path / "run", flags, "--valid_data", rows).out
+    Job(job.name, job.model.parent, valid=False).start(tmp_path / "other", flags).refuses("no row of --train_data")
