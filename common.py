@@ -64,7 +64,7 @@ class Flags:
     output_dir: str = flag("out", "where the run's files go")
     resume: bool = flag(False, "continue the run in --output_dir, if there is one, with its flags")
     max_steps: Count | None = flag(None, "length of the run; 0 only evaluates and exports")
-    global_batch_size: Size = flag(32, "examples in a step, over all ranks")
+    global_batch_size: Size = flag(32, "examples in a step, over all processes")
     lr: Amount = flag(1e-4, "peak learning rate")
     warmup: Amount = flag(0.1, "learning rate warm-up: a fraction of the run below 1, a number of steps from 1 up")
     weight_decay: Amount = flag(0.01, "weight decay of matrices; biases and norms have none")
@@ -253,7 +253,7 @@ def pick_device() -> torch.device:
         require(has_no_gpu, f"{problem}; {cure}")
         return torch.device("cpu")
     index = int(os.getenv("LOCAL_RANK", 0))
-    require(index < torch.cuda.device_count(), "this node has more ranks than GPUs; start fewer")
+    require(index < torch.cuda.device_count(), "this node has more processes than GPUs; start fewer")
     return torch.device("cuda", index)
 
 

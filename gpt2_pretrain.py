@@ -53,8 +53,8 @@ class Config(common.Flags):
         None, "sequence length in tokens; by default all of a GPT-2's positions, and else up to 1,024"
     )
     max_epochs: Amount = flag(1.0, "length of the run, where --max_steps is not given")
-    micro_batch_size: Size = flag(4, "sequences in one forward pass of one rank, for gradient accumulation")
-    strategy: Literal["ddp", "fsdp"] = flag("ddp", "fsdp shards weights, gradients and optimiser state over the ranks")
+    micro_batch_size: Size = flag(4, "sequences in one forward pass of one process, for gradient accumulation")
+    strategy: Literal["ddp", "fsdp"] = flag("ddp", "fsdp shards the weights, gradients and optimiser state")
     optimizer: Literal["adamw", "muon"] = flag("adamw", "muon takes the blocks' matrices, and leaves AdamW the rest")
     lr: float = flag(None, "peak learning rate; by default 6e-4 from scratch, and 1e-4 for fine-tuning")
     min_lr: Amount | None = flag(None, "where the cosine ends; by default a tenth of --lr")

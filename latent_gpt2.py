@@ -79,8 +79,8 @@ class Config(common.Flags):
     mp_workers: Annotated[int, 0, 1025] = flag(0, "threads that draw the next step's micro-batches")
 
     max_steps: int = flag(1000, "length of the run; 0 only evaluates and exports", "--total_steps")
-    global_batch_size: Size = flag(16, "strips in a step, over all ranks", "--batch_size")
-    micro_batch_size: Size = flag(8, "strips in one forward pass of one rank, for gradient accumulation", "--sub_size")
+    global_batch_size: Size = flag(16, "strips in a step, over all processes", "--batch_size")
+    micro_batch_size: Size = flag(8, "strips in a process's forward pass, for gradient accumulation", "--sub_size")
     optim: Literal["AdamW", "adamw", "muon"] = flag(None, "by default muon for the column head, and else AdamW")
     lr: float = flag(None, "peak learning rate; by default 0.004 to 0.01 for a new column head, and 1.5e-4 for others")
     beta1: Fraction = flag(0.9, "AdamW's first beta")

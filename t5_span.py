@@ -65,10 +65,10 @@ class Config(common.Flags):
     source_max_token_len: Annotated[int, 3, 100_001] = flag(512, "most tokens of a source")
     target_max_token_len: Annotated[int, 3, 100_001] = flag(512, "most tokens of a target")
 
-    gpus: Annotated[int, 0, 257] | None = flag(None, "start this many ranks on this node")
+    gpus: Annotated[int, 0, 257] | None = flag(None, "start this many processes on this node, one for each GPU")
     strategy: Literal["ddp", "fsdp", "deepspeed_stage_3"] = flag("ddp", "fsdp and deepspeed_stage_3 are the same")
-    global_batch_size: Size = flag(128, "examples in a step, over all ranks")
-    micro_batch_size: Size = flag(2, "examples in one forward pass of one rank, for gradient accumulation")
+    global_batch_size: Size = flag(128, "examples in a step, over all processes")
+    micro_batch_size: Size = flag(2, "examples in one forward pass of one process, for gradient accumulation")
     valid_batch_size: Size = flag(4, "examples in one forward pass of validation")
     optimizer: Literal["adafactor", "adamw", "adamw_rms"] = flag(None, "by default adafactor; adamw with fsdp")
     lr: float = flag(None, "peak learning rate; by default 1e-3 for adafactor, 1e-4 for adamw, 2e-2 for adamw_rms")

@@ -63,8 +63,10 @@ class Columns:
 
     def require_used(self, data: str = "the data") -> None:
         """After the training data: a misspelt entry of --fields must not pass unnoticed."""
-        for role, value in self.entries:
-            require(value in self.used[role], f"--fields {role}={value}: no row of {data} has that column")
+        for entry in self.entries:
+            role, value = entry
+            problem = "needs that role; leave it out" if self.found.issuperset(entry.columns) else "has that column"
+            require(value in self.used[role], f"--fields {role}={value}: no row of {data} {problem}")
 
     def report(self) -> str:
         """For start-up: the columns behind each role, and what was left out."""
@@ -74,7 +76,7 @@ class Columns:
             facts.append(f"skipped {self.skipped:,} empty rows or title lines")
         if self.headerless:
             facts.append(f"tables with no header: {self.headerless:,}; their columns are taken as {[*self.roles]}")
-        return "  columns: " + "; ".join(facts) if facts else "  this is not a table, so all of it is read"
+        return "  columns: " + "; ".join(facts) if facts else "  read as plain text"
 
     def _table_rows(self, path: Path, default_header: list[str] | None) -> readers.Rows:
         names = "|".join([*self.roles.values(), *map(re.escape, self.named)])
@@ -93,8 +95,8 @@ class Columns:
                 width = None if is_tsv else len(first)  # in a CSV file, a comma may lack its quoting
                 return readers.table_rows(itertools.chain(rows, cells), default_header[:width])
         problem = f"no header names any of {self.named or [*self.roles]}, and the file begins {beginning[:200]!r}"
-        choices = " ".join(f"{role}=COLUMN" for role in self.roles)
-        fail(f"{path}:1: {problem}; add a header, or name the columns that you have, as in --fields {choices}")
+        choices = ", ".join(f"{role}=COLUMN" for role in self.roles)
+        fail(f"{path}:1: {problem}; add a header, or give --fields whichever of these you have: {choices}")
 
 
 def _find_header(top: list[str], names: str, separators: str) -> tuple[int, str] | None:

@@ -124,9 +124,8 @@ class Log:
         if start is not None and scores:
             best = min(scores.values()) if mode == "min" else max(scores.values())
             if not exports.metric.is_better(best, start):
-                line += (
-                    f"; no step beat the start: {name} was {start:.4g} before training, and at best {best:.4g} after"
-                )
+                line += f"; no step beat the start: {name} was {start:.4g} before training, "
+                line += f"and at best {best:.4g} after. A lower --lr may help"
         say(line)
 
 

@@ -39,6 +39,12 @@ def test_rows_with_other_names_are_told_of_both_kinds_of_example(read, refusal):
     assert "['context', 'question']" in line and "source=COLUMN target=COLUMN" in line and "text=COLUMN" in line
 
 
+def test_an_entry_of_fields_that_is_not_needed_is_told_from_a_missing_column(read, refusal):
+    table, pair = "in,out\nthe cat,dog\n", ["source=in", "target=out"]
+    assert "leave it out" in refusal(lambda: read("a.csv", table, fields=["text=in", *pair]))
+    assert "has that column" in refusal(lambda: read("b.csv", table, fields=["text=body", *pair]))
+
+
 def test_a_table_is_never_plain_text(read, refusal):
     assert read("a.csv", "My export\nid,text\n1,the cat\n").texts == [("the cat",)]
     assert "--fields" in refusal(read, "b.csv", "Review ID,Review Text\n1,the cat\n")
