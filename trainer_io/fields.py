@@ -94,9 +94,10 @@ class Columns:
                 self.headerless += 1
                 width = None if is_tsv else len(first)  # in a CSV file, a comma may lack its quoting
                 return readers.table_rows(itertools.chain(rows, cells), default_header[:width])
-        problem = f"no header names any of {self.named or [*self.roles]}, and the file begins {beginning[:200]!r}"
+        problem = f"no column is called any of {self.named or [*self.roles]}, and the file begins {beginning[:200]!r}"
         choices = ", ".join(f"{role}=COLUMN" for role in self.roles)
-        fail(f"{path}:1: {problem}; add a header, or give --fields whichever of these you have: {choices}")
+        cure = f"add a header if there is none, or give --fields whichever of these you have: {choices}"
+        fail(f"{path}:1: {problem}; {cure}")
 
 
 def _find_header(top: list[str], names: str, separators: str) -> tuple[int, str] | None:

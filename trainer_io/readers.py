@@ -66,7 +66,7 @@ def read_lines(path: Path, encoding: str) -> Rows:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
             where, line = f"{path}:{number}", line.removeprefix("\ufeff")
             if re.search("[\0\ud800-\udfff]", line):
-                problem = f"{where}: holds a NUL, or bytes that are not {encoding}"
+                problem = f"{where}: holds bytes that are not {encoding}, or a NUL"
                 fail(f"{problem}; {_ONE_ENCODING}; if it is an archive, unpack it")
             if len(line) >= MAX_LINE - 1:
                 fail(f"{where}: the line is over the limit of {MAX_LINE:,} characters; split it")

@@ -113,8 +113,8 @@ def test_a_title_above_the_header_is_no_row(tmp_path):
         ("query,body\na,b\n", ["body", "--fields positive="]),
         ("sentence1,sentence2\na,b\n", ["sentence1,sentence2", "--fields"]),
         ("id,title,body\n1,a cat,the cat sees a dog near the river\n", ["id,title,body", "--fields"]),
-        ("a cat?,the cat sees a dog near the river,0.5\n", ["no header"]),
-        ("a, b;c\n", ["no header"]),
+        ("a cat?,the cat sees a dog near the river,0.5\n", ["add a header"]),
+        ("a, b;c\n", ["add a header"]),
     ],
 )
 def test_ambiguous_tables_are_refused(content, words, tmp_path, refusal):
