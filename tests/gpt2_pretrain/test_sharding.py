@@ -28,7 +28,7 @@ def test_the_gradient_scores_and_export_are_the_replicated_ones(family, tied, as
     job, flags = Job("gpt2", assets), f"{ONE_STEP} --model_name_or_path {model} --from_scratch {tied}"
     job.run(tmp_path / "ddp", flags)
     expected = gradient(tmp_path / "ddp")
-    for ranks in (1, 3) if tied else (2,):
+    for ranks in (1, 2, 3):
         job.run(run := tmp_path / str(ranks), flags, *SHARDED, "--gradient_checkpointing", ranks == 2, ranks=ranks)
         assert (gradient(run) - expected).norm() < 1e-5 * expected.norm()
         assert_same_scores(run, tmp_path / "ddp")

@@ -66,10 +66,10 @@ def test_the_t5_command(assets, tmp_path):
         --data_dir {tmp_path} --train_data corpus.txt --num_workers 32
         --micro_batch_size 2 --global_batch_size 128 --valid_batch_size 4
         --corruption_rate 0.15 --max_extra_id 100 --source_max_token_len 512 --target_max_token_len 512
-        --check_val_every_n_epoch 1 --strategy deepspeed_stage_3 --max_steps 1 --cache_dir {tmp_path}"""
+        --check_val_every_n_epoch 1 --strategy deepspeed_stage_3 --max_steps 2 --cache_dir {tmp_path}"""
     out = Ranks("t5_span.py", command.split()[2:]).succeeds().out
     assert "4 CPU ranks" in out and "4 x cpu, bfloat16, global batch 128" in out and "GB of disk" in out
-    assert len(list(tmp_path.glob("outputs/epochs/*/model.safetensors"))) == 1
+    assert len(list(tmp_path.glob("outputs/epochs/*/model.safetensors"))) == 2
     assert (tmp_path / "outputs/best/config.json").exists()
 
 
