@@ -247,8 +247,8 @@ def batch_backward(wrapped: Any, batches: list[Batch], dropouts: Any, count: int
     is_sharded = isinstance(wrapped, FSDPModule)
     total_loss, total_aux_loss, total_dropped = batches[0].weights.new_zeros(3)
     module = wrapped if is_sharded else wrapped.module
-    # Stock DDP averages over ranks, but that of `common.replicate` sums.
-    scale = (module.world.size if is_sharded else 1) / count  # FSDP averages over ranks, and we need the sum
+    # We need the sum over ranks. The DDP of `common.replicate` sums, unlike stock DDP, but FSDP averages.
+    scale = (module.world.size if is_sharded else 1) / count
     for batch in batches:
         token_weight = scaler.scale(batch.weights / count)[:, None, None]
         for dropout in dropouts:

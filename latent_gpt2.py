@@ -253,13 +253,13 @@ class Batch(NamedTuple):
 
 def batch_backward(wrapped: Any, batches: list[Batch], count: int, cfg: Config, world: World, scaler: Any) -> Tensor:
     """Put the gradient of the mean over `count` targets in `.grad`. Returns this rank's part of that loss."""
-    # Stock DDP averages over ranks, but that of `common.replicate` sums.
     wrapped.zero_grad(set_to_none=False)
     total = torch.zeros((), device=world.device)
     for batch in batches:
         strips = common.to_device(batch.strips, world.device) / 255
         weights = common.to_device(batch.is_text, world.device)[:, cfg.first_target :] * batch.weights[:, None]
-        with nullcontext() if batch is batches[-1] else wrapped.no_sync():  # DDP sums over ranks in the last one
+        # In the last micro-batch, the DDP of `common.replicate` sums over ranks, where stock DDP would average.
+        with nullcontext() if batch is batches[-1] else wrapped.no_sync():
             with world.autocast():
                 losses = wrapped(strips)  # (B, T - first_target)
             loss = (losses * weights).sum() / count

@@ -223,8 +223,8 @@ def batch_backward(wrapped: Any, batches: list[Batch], world: World) -> Tensor:
     """Put the gradient of the global batch's mean loss in `.grad`. Returns this rank's part of that loss."""
     wrapped.zero_grad(set_to_none=False)
     is_sharded, count = isinstance(wrapped, FSDPModule), batches[0].global_count
-    # Stock DDP averages over ranks, but that of `common.replicate` sums.
-    scale = (world.size if is_sharded else 1) / count  # FSDP averages over ranks, and we need the sum
+    # We need the sum over ranks. The DDP of `common.replicate` sums, unlike stock DDP, but FSDP averages.
+    scale = (world.size if is_sharded else 1) / count
     total = torch.zeros((), device=world.device)
     for batch in batches:
         # DDP sums over ranks in the last micro-batch. FSDP does in each, or every rank would hold the whole gradient.
